@@ -1,0 +1,1 @@
+"""AgentENV: microVM sandboxes for AI agents."""

@@ -1,0 +1,1 @@
+"""All orchestration: each resource has one owner, and the owner is an actor."""

@@ -1,0 +1,1 @@
+"""The HTTP API. It translates requests to messages and decides nothing."""

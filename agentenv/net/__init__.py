@@ -1,0 +1,1 @@
+"""Each sandbox's network namespace, and what may leave it."""
