@@ -7,6 +7,9 @@ A snapshot holds a running agent, so these types are a stored format: never reus
 new field a default. Any other change needs a new VERSION.
 """
 
+# mypy does not see that a struct inherits `frozen`.
+# mypy: disable-error-code="misc"
+
 from typing import Annotated, Generic, Literal, TypeVar
 
 import msgspec
@@ -35,6 +38,18 @@ class Message(msgspec.Struct, array_like=True, frozen=True, gc=False):
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Handle = int  # Chosen by the host, so that it can use and close one without waiting for the answer that opens it.
 Stream = Literal["stdout", "stderr", "pty"]
+FailureCode = Literal[
+    "invalid_argument",
+    "unauthenticated",
+    "not_found",
+    "already_exists",
+    "permission_denied",
+    "resource_exhausted",
+    "no_space",
+    "unavailable",
+    "internal",
+]
+EventKind = Literal["create", "write", "remove", "rename", "chmod"]
 
 
 # Answers
@@ -47,17 +62,7 @@ class Done(Message, tag=0):
 class Failed(Message, tag=1):
     """Any request can be answered so. The codes are Connect's, and `no_space`."""
 
-    code: Literal[
-        "invalid_argument",
-        "unauthenticated",
-        "not_found",
-        "already_exists",
-        "permission_denied",
-        "resource_exhausted",
-        "no_space",
-        "unavailable",
-        "internal",
-    ]
+    code: FailureCode
     message: str
 
 
@@ -117,7 +122,7 @@ class Data(Message, tag=8):
 
 class FileEvent(Message):
     name: str
-    kind: Literal["create", "write", "remove", "rename", "chmod"]
+    kind: EventKind
     entry: Entry | None = None
 
 

@@ -1,0 +1,240 @@
+"""Serves the host's requests: each is checked, handed to the module that does the work, and answered."""
+
+import os
+import socket
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+from agentenv.guest import files, wire
+from agentenv.guest.cgroups import Cgroups
+from agentenv.guest.entries import describe
+from agentenv.guest.failures import DONE, Refused, Reply, failure
+from agentenv.guest.handles import Handle, Handles
+from agentenv.guest.link import Link
+from agentenv.guest.loop import Loop
+from agentenv.guest.machine import Machine, memory_bytes
+from agentenv.guest.network import Names
+from agentenv.guest.ports import Connection
+from agentenv.guest.processes import Follower, Process, Processes
+from agentenv.guest.reaper import Reaper
+from agentenv.guest.users import User, Users
+from agentenv.guest.warm_up import Rehearsal
+from agentenv.guest.watch import Watcher
+
+
+class Agent:
+    def __init__(self, port: int) -> None:
+        self._loop = loop = Loop()
+        self._link = Link(loop, port, self._serve)
+        self._machine = Machine()
+        self._names = Names()
+        self._users = Users()
+        self._handles = Handles()
+        self._identity = wire.Identity(socket.gethostname(), {}, "root", None)
+        reaper, available_bytes = Reaper(loop), memory_bytes()["MemAvailable"]
+        self._processes = Processes(loop, reaper, Cgroups(loop, "user", available_bytes))
+        self._rehearsed = Processes(loop, reaper, Cgroups(loop, "warm-up", available_bytes))
+
+    def run(self) -> NoReturn:
+        self._loop.run(self._link.pump)
+
+    def _serve(self, request: wire.Request, reply: Reply) -> None:
+        """A handler returns its answer, or None if it has seen to the reply itself."""
+        try:
+            answer = _HANDLERS[type(request)](self, request, reply)
+        except Exception as error:
+            answer = failure(error)
+        if answer is not None:
+            reply(answer)
+
+    def _user(self, who: str | None) -> User:
+        return self._users.accounts().find(who or self._identity.user)
+
+    def _describe(self, path: str) -> wire.Entry:
+        return describe(path, self._users.accounts())
+
+    # The session and the machine
+
+    def _hello(self, request: wire.Hello, reply: Reply) -> None:
+        self._link.begin_session(request.nonce, wire.Welcome(wire.VERSION), reply)
+        self._handles.end_session()
+
+    def _quiesce(self, request: wire.Quiesce, reply: Reply) -> None:
+        self._processes.cgroups.freeze()
+        if request.flush_disk:
+            self._machine.flush_disk()
+        reply(DONE)
+        self._link.go_quiet()
+
+    def _wake(self, request: wire.Wake, _: Reply) -> wire.Done:
+        self._link.speak_again()
+        self._machine.refresh(request.unix_ns, request.seed)
+        if request.identity:
+            self._names.set_hostname(request.identity.hostname)
+            self._identity = request.identity
+        self._processes.cgroups.thaw()
+        return DONE
+
+    def _warm_up(self, _: wire.WarmUp, reply: Reply) -> None:
+        """Other requests wait meanwhile, so none of them sees the stand-ins."""
+        if self._link.quiet:  # The rehearsal's Wake would end the silence.
+            raise Refused("unavailable", "the agent is quiet until Wake or Hello")
+        self._processes.cgroups.keep_a_spare()
+        real = self._processes, self._handles, self._identity
+        rehearsal = Rehearsal(self._loop, self._serve, partial(self._end_warm_up, *real, reply))
+        rehearsal.begin(self._identity)
+        self._processes, self._handles = self._rehearsed, Handles()
+        self._link.paused = True
+
+    def _end_warm_up(self, processes: Processes, handles: Handles, identity: wire.Identity, reply: Reply) -> None:
+        self._rehearsed.forget_ended()
+        self._processes, self._handles, self._identity = processes, handles, identity
+        self._link.paused = False
+        reply(DONE)
+
+    def _measure(self, _: wire.Measure, __: Reply) -> wire.Usage:
+        return self._machine.usage()
+
+    def _close(self, request: wire.Close, _: Reply) -> wire.Done:
+        if handle := self._handles.pop(request.handle):
+            if request.offset is not None and isinstance(handle, Follower):
+                handle.confirm(request.offset)
+            handle.close()
+        return DONE
+
+    # Processes
+
+    def _start(self, request: wire.Start, _: Reply) -> wire.Following:
+        self._handles.check_free(request.handle)
+        process = self._processes.start(request, self._user(request.user), self._identity)
+        return self._add_follower(request.handle, process, 0)
+
+    def _follow(self, request: wire.Follow, _: Reply) -> wire.Following:
+        self._handles.check_free(request.handle)
+        process = self._processes.find(request.process, or_ended=True)
+        offset = process.sent() if request.offset is None else request.offset
+        if not 0 <= offset <= process.log.end:
+            raise Refused("invalid_argument", f"offset {offset} is outside the {process.log.end} bytes of output")
+        return self._add_follower(request.handle, process, offset)
+
+    def _add_follower(self, handle: wire.Handle, process: Process, offset: int) -> wire.Following:
+        self._handles.add(handle, Follower(process, offset))
+        return wire.Following(process.pid, offset)
+
+    def _read_output(self, request: wire.ReadOutput, reply: Reply) -> None:
+        self._handles.get(request.handle, Follower).read_output(reply)
+
+    def _list_processes(self, _: wire.ListProcesses, __: Reply) -> wire.Processes:
+        return wire.Processes(self._processes.running())
+
+    def _input(self, request: wire.Input, reply: Reply) -> None:
+        self._processes.find(request.process).feed(request.data, request.terminal, reply)
+
+    def _close_input(self, request: wire.CloseInput, _: Reply) -> wire.Done:
+        self._processes.find(request.process).close_input()
+        return DONE
+
+    def _signal(self, request: wire.Signal, _: Reply) -> wire.Done:
+        self._processes.find(request.process).signal(request.number)
+        return DONE
+
+    def _resize(self, request: wire.Resize, _: Reply) -> wire.Done:
+        self._processes.find(request.process).resize(request.terminal)
+        return DONE
+
+    # Files and ports
+
+    def _stat(self, request: wire.Stat, _: Reply) -> wire.Entry:
+        try:
+            return self._describe(self._user(request.user).resolve(request.path))
+        except NotADirectoryError as error:
+            raise Refused("not_found", f"{error.filename}: a parent is not a directory") from None
+
+    def _make_dir(self, request: wire.MakeDir, _: Reply) -> wire.Entry:
+        user = self._user(request.user)
+        files.make_directory(path := user.resolve(request.path), user)
+        return self._describe(path)
+
+    def _move(self, request: wire.Move, _: Reply) -> wire.Entry:
+        user = self._user(request.user)
+        files.move(user.resolve(request.path), destination := user.resolve(request.destination), user)
+        return self._describe(destination)
+
+    def _remove(self, request: wire.Remove, reply: Reply) -> None:
+        if not request.path:  # It would mean the user's home.
+            raise Refused("invalid_argument", "the path to remove is empty")
+        self._loop.start(files.remove(self._user(request.user).resolve(request.path), reply))
+
+    def _open_dir(self, request: wire.OpenDir, _: Reply) -> wire.Done:
+        self._handles.check_free(request.handle)
+        path = self._user(request.user).resolve(request.path)
+        self._handles.add(request.handle, files.Listing(self._loop, path, request.depth, self._users.accounts()))
+        return DONE
+
+    def _open_read(self, request: wire.OpenRead, _: Reply) -> wire.Entry:
+        self._handles.check_free(request.handle)
+        path = self._user(request.user).resolve(request.path)
+        self._handles.add(request.handle, file := files.File(path, os.O_RDONLY))
+        return file.with_size(self._describe(path))
+
+    def _open_write(self, request: wire.OpenWrite, _: Reply) -> wire.Entry:
+        self._handles.check_free(request.handle)
+        user = self._user(request.user)
+        self._handles.add(request.handle, files.create(path := user.resolve(request.path), user, request.metadata))
+        return self._describe(path)
+
+    def _seek(self, request: wire.Seek, _: Reply) -> wire.Done:
+        self._handles.get(request.handle, files.File).seek(request.offset)
+        return DONE
+
+    def _read(self, request: wire.Read, reply: Reply) -> None:
+        if request.size < 1:
+            raise Refused("invalid_argument", f"cannot read {request.size} bytes")
+        self._handles.get(request.handle, Handle).read(min(request.size, wire.CHUNK_BYTES_MAX), reply)
+
+    def _write(self, request: wire.Write, reply: Reply) -> None:
+        self._handles.get(request.handle, Handle).write(request.data, reply)
+
+    def _watch(self, request: wire.Watch, reply: Reply) -> None:
+        self._handles.check_free(request.handle)
+        path = self._user(request.user).resolve(request.path)
+        self._handles.add(request.handle, Watcher(self._loop, self._users, path, request, reply))
+
+    def _read_events(self, request: wire.ReadEvents, reply: Reply) -> None:
+        self._handles.get(request.handle, Watcher).read_events(request.wait, reply)
+
+    def _dial(self, request: wire.Dial, reply: Reply) -> None:
+        self._handles.check_free(request.handle)
+        self._handles.add(request.handle, Connection(self._loop, request.port, reply))
+
+
+_HANDLERS: dict[type, Callable[[Agent, Any, Reply], wire.Answer | None]] = {
+    wire.Hello: Agent._hello,
+    wire.Quiesce: Agent._quiesce,
+    wire.Wake: Agent._wake,
+    wire.WarmUp: Agent._warm_up,
+    wire.Measure: Agent._measure,
+    wire.Close: Agent._close,
+    wire.Start: Agent._start,
+    wire.Follow: Agent._follow,
+    wire.ReadOutput: Agent._read_output,
+    wire.ListProcesses: Agent._list_processes,
+    wire.Input: Agent._input,
+    wire.CloseInput: Agent._close_input,
+    wire.Signal: Agent._signal,
+    wire.Resize: Agent._resize,
+    wire.Stat: Agent._stat,
+    wire.MakeDir: Agent._make_dir,
+    wire.Move: Agent._move,
+    wire.Remove: Agent._remove,
+    wire.OpenDir: Agent._open_dir,
+    wire.OpenRead: Agent._open_read,
+    wire.OpenWrite: Agent._open_write,
+    wire.Seek: Agent._seek,
+    wire.Read: Agent._read,
+    wire.Write: Agent._write,
+    wire.Watch: Agent._watch,
+    wire.ReadEvents: Agent._read_events,
+    wire.Dial: Agent._dial,
+}

@@ -1,0 +1,118 @@
+"""One cgroup for each command, so that its whole tree can be killed, under one that freezes and limits them all."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from select import EPOLLPRI
+
+from agentenv.guest.loop import Loop
+
+ROOT = "/sys/fs/cgroup"
+SPARES_MAX = 8
+AGENT_MEMORY_BYTES = 32 * 1024 * 1024  # What the user's processes cannot take.
+MEMORY_BYTES_PER_TASK = 256 * 1024  # Sets the limit on processes and threads.
+
+_CONTROLLERS = "+memory +pids"
+
+
+def write_setting(path: str, value: object) -> None:
+    with open(path, "wb", buffering=0) as file:
+        file.write(str(value).encode())
+
+
+class Cgroup:
+    """Holds one command at a time."""
+
+    def __init__(self, path: str, tasks_max: int) -> None:
+        os.mkdir(path)
+        write_setting(f"{path}/pids.max", tasks_max)
+        self.path = path
+        self.fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        self.events = os.open(f"{path}/cgroup.events", os.O_RDONLY)
+        self._memory_events = os.open(f"{path}/memory.events", os.O_RDONLY)
+        self.killed = False
+
+    def kill(self) -> None:
+        self.killed = True
+        write_setting(f"{self.path}/cgroup.kill", 1)
+
+    def ran_out_of_memory(self) -> bool:
+        return b"oom_kill 0\n" not in os.pread(self._memory_events, 256, 0)
+
+    def is_empty(self) -> bool:
+        return b"populated 0" in os.pread(self.events, 256, 0)
+
+    def remove(self) -> None:
+        for fd in (self.fd, self.events, self._memory_events):
+            os.close(fd)
+        with suppress(OSError):  # The command may have made cgroups of its own inside.
+            os.rmdir(self.path)
+
+
+class Cgroups:
+    """A family of commands. Its clock stands still while it is frozen."""
+
+    def __init__(self, loop: Loop, name: str, available_bytes: int) -> None:
+        self._loop = loop
+        self._path = f"{ROOT}/{name}"
+        self._numbers = itertools.count(1)
+        self._frozen_at: float | None = None
+        self._frozen_seconds = 0.0
+        self._after_thaw: list[Callable[[], None]] = []
+        memory_bytes = max(available_bytes - AGENT_MEMORY_BYTES, available_bytes // 2)
+        tasks_max = memory_bytes // MEMORY_BYTES_PER_TASK
+        self._command_tasks_max = tasks_max * 3 // 4  # One fork bomb leaves room for the command that ends it.
+        write_setting(f"{ROOT}/cgroup.subtree_control", _CONTROLLERS)
+        os.mkdir(self._path)
+        write_setting(f"{self._path}/cgroup.subtree_control", _CONTROLLERS)
+        write_setting(f"{self._path}/memory.max", memory_bytes)
+        write_setting(f"{self._path}/pids.max", tasks_max)
+        self._freezer = os.open(f"{self._path}/cgroup.freeze", os.O_WRONLY)
+        self._spares: list[Cgroup] = []
+        self.keep_a_spare()
+
+    @property
+    def frozen(self) -> bool:
+        return self._frozen_at is not None
+
+    def freeze(self) -> None:
+        if self._frozen_at is None:
+            os.write(self._freezer, b"1")
+            self._frozen_at = time.monotonic()
+
+    def thaw(self) -> None:
+        if self._frozen_at is not None:
+            os.write(self._freezer, b"0")
+            self._frozen_seconds += time.monotonic() - self._frozen_at
+            self._frozen_at = None
+            while self._after_thaw:
+                self._after_thaw.pop()()
+
+    def after_thaw(self, callback: Callable[[], None]) -> None:
+        self._after_thaw.append(callback)
+
+    def clock(self) -> float:
+        return (self._frozen_at or time.monotonic()) - self._frozen_seconds
+
+    def keep_a_spare(self) -> None:
+        if not self._spares:
+            self._spares.append(Cgroup(f"{self._path}/{next(self._numbers)}", self._command_tasks_max))
+
+    def take(self) -> Cgroup:
+        self.keep_a_spare()
+        return self._spares.pop()
+
+    def give_back(self, cgroup: Cgroup, _events: int = 0) -> None:
+        """Takes effect once whatever the command left running has ended."""
+        if not cgroup.is_empty():
+            self._loop.watch(cgroup.events, EPOLLPRI, partial(self.give_back, cgroup))
+            return
+        self._loop.unwatch(cgroup.events)
+        # Some kernels kill whatever is spawned into a cgroup that was once killed.
+        if cgroup.killed or cgroup.ran_out_of_memory() or len(self._spares) >= SPARES_MAX:
+            cgroup.remove()
+        else:
+            self._spares.append(cgroup)

@@ -1,0 +1,73 @@
+"""The guest's interfaces and names. Every guest has the same addresses, so a restored one needs no change."""
+
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from agentenv import linux
+from agentenv.guest.failures import report
+
+ADDRESS = "169.254.0.21"
+GATEWAY = "169.254.0.22"
+GATEWAY_MAC = "02:00:00:00:00:01"
+
+_BUSYBOX = "/usr/bin/busybox"
+_HOSTS_IN_MEMORY = "/run/agentenv-hosts"
+_LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
+
+
+def bring_up(proc: str) -> None:
+    """Runs programs from the tools drive, so it comes before the pivot."""
+    _busybox("ip link set lo up")
+    if not os.path.exists(f"{proc}/sys/net/ipv4/conf/eth0"):
+        return
+    with suppress(FileNotFoundError):
+        Path(f"{proc}/sys/net/ipv6/conf/eth0/disable_ipv6").write_bytes(b"1")
+    _busybox(f"ip address add {ADDRESS}/30 dev eth0")
+    _busybox("ip link set eth0 up")
+    _busybox(f"ip route add default via {GATEWAY}")
+    _busybox(f"arp -i eth0 -s {GATEWAY} {GATEWAY_MAC}")
+
+
+class Names:
+    """The host name, /etc/hosts and /etc/resolv.conf."""
+
+    def __init__(self) -> None:
+        self._own_line = b""
+        self._hosts = os.open(_HOSTS_IN_MEMORY, os.O_RDWR | os.O_CREAT, 0o644)
+        os.write(self._hosts, _LOCALHOST)
+        self.set_hostname("sandbox")
+        try:
+            resolver, wanted = _regular_file("/etc/resolv.conf"), f"nameserver {GATEWAY}\n".encode()
+            if resolver.read_bytes() != wanted:
+                resolver.write_bytes(wanted)
+            # Each clone has a name of its own, which must not cost it a write to its disk.
+            from_image = _regular_file("/etc/hosts").read_bytes().splitlines()
+            os.lseek(self._hosts, 0, os.SEEK_END)
+            os.write(self._hosts, b"".join(line + b"\n" for line in from_image if b"localhost" not in line.split()))
+            linux.mount(_HOSTS_IN_MEMORY, "/etc/hosts", flags=linux.MS_BIND)
+        except OSError as error:  # A guest with a full disk must still boot.
+            report(error)
+
+    def set_hostname(self, hostname: str) -> None:
+        """Keeps whatever the user has added to /etc/hosts."""
+        socket.sethostname(hostname)
+        others = os.pread(self._hosts, os.fstat(self._hosts).st_size, 0).replace(self._own_line, b"", 1)
+        self._own_line = f"127.0.1.1\t{hostname}\n".encode()
+        os.ftruncate(self._hosts, os.pwrite(self._hosts, self._own_line + others, 0))
+
+
+def _regular_file(name: str) -> Path:
+    """Images often hold a link to something that only their own init would make."""
+    path = Path(name)
+    if path.is_symlink() or not path.is_file():
+        path.parent.mkdir(exist_ok=True)
+        path.unlink(missing_ok=True)
+        path.touch(0o644)
+    return path
+
+
+def _busybox(command: str) -> None:
+    if os.waitpid(os.posix_spawn(_BUSYBOX, command.split(), {}), 0)[1]:
+        raise OSError(f"`{command}` failed")
