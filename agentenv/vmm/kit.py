@@ -1,0 +1,150 @@
+"""The kit: the VMM's jail root, holding the guest kernel, an initrd and the tools drive with the agent.
+
+A kit is named by its content and never changes. A snapshot names its kit, so an upgrade strands none.
+"""
+
+import hashlib
+import lzma
+import shutil
+import tempfile
+from pathlib import Path
+
+import msgspec
+import structlog
+
+import agentenv
+from agentenv.files import creating, link_or_copy
+from agentenv.guest import wire
+from agentenv.vmm import debian
+from agentenv.vmm.debian import run
+
+# Paths inside the jail.
+QEMU = "/usr/bin/qemu-system-x86_64"
+KERNEL, INITRD, TOOLS = "/vmlinux", "/initrd", "/tools.ext4"
+
+_VMM_PACKAGES = ["qemu-system-x86"]
+_KERNEL_PACKAGES = ["linux-image-cloud-amd64"]
+_TOOLS_PACKAGES = ["python3-minimal", "libpython3-stdlib", "python3-msgspec", "busybox-static", "e2fsprogs"]
+_BOOT_MODULES = ["virtio_mmio", "virtio_blk", "failover", "net_failover", "virtio_net"]
+_UNUSED = shutil.ignore_patterns("doc", "man", "locale", "qemu-system-i386", "*-microvm", "dev", "var")
+_INIT = f"""#!/busybox sh
+set -e
+/busybox mkdir -p /dev /tools
+/busybox mount -t devtmpfs dev /dev
+for module in {" ".join(_BOOT_MODULES)}; do /busybox insmod /$module.ko; done
+/busybox mount -t ext4 -o ro /dev/vda /tools
+/busybox mount --move /dev /tools/dev
+exec /busybox switch_root /tools /usr/bin/python3 -I -m agentenv.guest
+"""
+_SOURCE = Path(agentenv.__file__).parent
+
+log = structlog.get_logger()
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = 1
+    wire_version: int
+    kernel: str
+
+
+def recipe() -> str:
+    """A digest of what this release puts into a kit."""
+    digest = hashlib.sha256()
+    for source in (Path(__file__), *_agent_sources()):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def ensure_kit(kits: Path, deps: Path) -> str:
+    """Return the id of this release's kit, building it first if `kits` lacks it. Blocks."""
+    current = kits / f"for-{recipe()}"
+    if not current.exists():
+        kits.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=kits, suffix=".tmp") as workspace:
+            root = _assemble(Path(workspace), deps)
+            kit_id = _content_digest(root)
+            if not (kits / kit_id).exists():
+                root.rename(kits / kit_id)
+        run("sync", "--file-system", kits)
+        with creating(current) as link:
+            link.symlink_to(kit_id)
+    return current.readlink().name
+
+
+def _agent_sources() -> list[Path]:
+    return [_SOURCE / "__init__.py", _SOURCE / "linux.py", *sorted((_SOURCE / "guest").glob("*.py"))]
+
+
+def _assemble(workspace: Path, deps: Path) -> Path:
+    vmm = debian.unpacked(deps, "vmm", _VMM_PACKAGES)
+    kernel = debian.unpacked(deps, "kernel", _KERNEL_PACKAGES)
+    tools = debian.unpacked(deps, "tools", _TOOLS_PACKAGES)
+    log.info("building the kit")
+    (modules,) = (kernel / "usr/lib/modules").iterdir()
+    if not (modules / "modules.dep").exists():
+        run("chroot", kernel, "/usr/sbin/depmod", modules.name)
+
+    root = _linked_tree(vmm, workspace / "root", mount_points=["dev", "proc"])
+    (root / KERNEL[1:]).write_bytes(_elf_of(kernel / "boot" / f"vmlinuz-{modules.name}"))
+    (root / INITRD[1:]).write_bytes(_initrd(workspace / "initrd", tools, modules))
+    _make_tools_drive(workspace / "tools", tools, modules, root / TOOLS[1:])
+    (root / "kit.json").write_bytes(msgspec.json.encode(Manifest(wire_version=wire.VERSION, kernel=modules.name)))
+    for name in (KERNEL, INITRD, TOOLS):
+        (root / name[1:]).chmod(0o444)
+    return root
+
+
+def _linked_tree(source: Path, target: Path, mount_points: list[str]) -> Path:
+    shutil.copytree(source, target, symlinks=True, ignore=_UNUSED, copy_function=link_or_copy)
+    target.chmod(0o755)
+    for name in mount_points:
+        (target / name).mkdir()
+    return target
+
+
+def _elf_of(bzimage: Path) -> bytes:
+    """The kernel inside a bzImage. QEMU starts it directly, which saves the guest unpacking it."""
+    image = bzimage.read_bytes()
+    # The x86 boot protocol: setup sectors at 0x1F1, then the payload's offset and length at 0x248.
+    start = (image[0x1F1] + 1) * 512 + int.from_bytes(image[0x248:0x24C], "little")
+    length = int.from_bytes(image[0x24C:0x250], "little") - 4  # The unpacked size trails the stream.
+    return run("zstd", "--decompress", "--stdout", stdin=image[start : start + length])
+
+
+def _initrd(tree: Path, tools: Path, modules: Path) -> bytes:
+    tree.mkdir()
+    shutil.copy(tools / "usr/bin/busybox", tree)
+    for name in _BOOT_MODULES:
+        (packed,) = modules.rglob(f"{name}.ko.xz")
+        (tree / f"{name}.ko").write_bytes(lzma.decompress(packed.read_bytes()))
+    (tree / "init").write_text(_INIT)
+    (tree / "init").chmod(0o755)
+    names = "\n".join(path.name for path in tree.iterdir())
+    return run(tree / "busybox", "cpio", "-o", "-H", "newc", stdin=names.encode(), cwd=tree)
+
+
+def _make_tools_drive(tree: Path, tools: Path, modules: Path, drive: Path) -> None:
+    _linked_tree(tools, tree, mount_points=["dev", "proc", "sys", "mnt"])
+    shutil.copytree(modules, tree / "usr/lib/modules" / modules.name, symlinks=True, copy_function=link_or_copy)
+    for source in _agent_sources():
+        target = tree / "usr/lib/python3/dist-packages/agentenv" / source.relative_to(_SOURCE)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, target)
+    # Importing the agent here compiles just the modules it needs, which would take a guest seconds.
+    importer = "import pkgutil, runpy, agentenv.guest as g\nfor m in pkgutil.iter_modules(g.__path__):\n"
+    importer += " m.name == '__main__' or __import__('agentenv.guest.' + m.name)"
+    run("chroot", tree, "/usr/bin/python3", "-I", "-c", importer)
+    size_kib = int(run("du", "-sk", tree).split()[0]) * 5 // 4 + 8192
+    run("mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-b", "4096", "-d", tree, drive, f"{size_kib}k")
+
+
+def _content_digest(root: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(root.rglob("*")):
+        digest.update(bytes(path.relative_to(root)) + b"\0")
+        if path.is_symlink():
+            digest.update(bytes(path.readlink()))
+        elif path.is_file():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,189 @@
+"""QEMU's `microvm` machine: its command line, and the few things we ask of a running one."""
+
+import fcntl
+import os
+import socket
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import msgspec
+import trio
+
+from agentenv.files import opened
+from agentenv.guest import wire
+from agentenv.model import Accelerator, Machine
+from agentenv.vmm import kit
+from agentenv.vmm.channel import Channel
+from agentenv.vmm.jail import Jail
+from agentenv.vmm.process import Process
+from agentenv.vmm.qmp import Monitor, VmmError, VmmGone
+
+CONSOLE_BYTES_MAX = 64 * 1024
+STATE_BYTES_MAX = 4 * 1024 * 1024  # About 10 KB is usual.
+
+_KERNEL_ARGUMENTS = [
+    "console=ttyS0 quiet loglevel=3 panic=-1 reboot=t pci=off i8042.noaux i8042.nokbd no_timer_check tsc=reliable",
+    "cryptomgr.notests audit=0 nowatchdog random.trust_cpu=on lsm=landlock",
+    # The walls are around the VM. Inside it, these only cost time.
+    "mitigations=off init_on_alloc=0 randomize_kstack_offset=off",
+    # A huge page makes a clone copy, and a snapshot hold, 2 MiB for one touched byte.
+    "transparent_hugepage=madvise",
+]
+_CPU = {
+    "kvm": ["-accel", "kvm", "-cpu", "host"],
+    # Offered "fast" string instructions, a guest copies byte by byte, which is the slowest thing to emulate.
+    "tcg": ["-accel", "tcg,tb-size=128", "-cpu", "max,erms=off,fsrm=off,la57=off"],
+}
+
+
+class MemoryFile(msgspec.Struct, frozen=True):
+    """An open, read-only image of guest memory that starts at `offset`."""
+
+    fd: int
+    offset: int
+
+
+class Hardware(msgspec.Struct, frozen=True):
+    """What a VMM is made of. The descriptors stay the caller's."""
+
+    machine: Machine
+    accelerator: Accelerator
+    memory: MemoryFile | None  # With none the guest boots; with one the VMM waits for `load`.
+    disk_fd: int
+    net_fd: int
+    tap_fd: int
+
+
+def machine_arguments(machine: Machine, accelerator: Accelerator, disk: str, tap: str, agent: str) -> list[str]:
+    """The virtual hardware. Saved device state fits only this exact set of devices, in this order."""
+    # A capture must find on disk all that the guest's memory believes is there, so nothing may cache writes.
+    # The storage daemon syncs when a snapshot commits; a guest's flush would only lengthen the stop.
+    drive = f"file={disk},cache.direct=on,cache.no-flush=on,discard=unmap,werror=report,rerror=report"
+    return [
+        "-M", "microvm,memory-backend=m,rtc=on,suppress-vmdesc=on", *_CPU[accelerator], "-smp", str(machine.cpus),
+        "-m", f"{machine.memory_mib}M", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none",
+        "-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
+        "-global", "migration.send-configuration=off", "-global", "virtio-mmio.force-legacy=off",
+        "-chardev", "file,id=console,path=/proc/self/fd/2,append=on", "-serial", "chardev:console",
+        "-drive", f"id=tools,if=none,format=raw,file.locking=off,readonly=on,file={kit.TOOLS}",
+        "-device", "virtio-blk-device,drive=tools",
+        "-drive", f"id=root,if=none,format=raw,file.locking=off,{drive}",
+        "-device", "virtio-blk-device,drive=root,write-cache=off,config-wce=off",
+        "-netdev", f"tap,id=net,{tap}", "-device", "virtio-net-device,netdev=net,mac=02:00:00:00:00:02",
+        "-chardev", f"socket,id=agent,{agent},server=on,wait=off", "-device", "virtio-serial-device,max_ports=2",
+        "-device", f"virtserialport,chardev=agent,name={wire.PORT_NAME}",
+    ]  # fmt: skip
+
+
+def boot_arguments() -> list[str]:
+    return ["-kernel", kit.KERNEL, "-initrd", kit.INITRD, "-append", " ".join(_KERNEL_ARGUMENTS)]
+
+
+def spawn(jail: Jail, name: str, sockets: Path, hardware: Hardware, console_fd: int) -> int:
+    """Start a stopped VMM that listens in the new directory `sockets`. Blocks briefly."""
+    machine, memory = hardware.machine, hardware.memory
+    sockets.mkdir(mode=0o700, parents=True)
+    with opened(sockets) as directory, _listen(directory, "monitor") as monitor, _listen(directory, "agent") as agent:
+        fds = [hardware.disk_fd, hardware.tap_fd, monitor.fileno(), agent.fileno()]
+        command = [
+            kit.QEMU, "-name", name, "-S",
+            *machine_arguments(machine, hardware.accelerator, f"/proc/self/fd/{fds[0]}", f"fd={fds[1]}", f"fd={fds[3]}"),
+            "-chardev", f"socket,id=monitor,fd={fds[2]},server=on,wait=off", "-mon", "monitor,mode=control",
+        ]  # fmt: skip
+        backend = f"id=m,size={machine.memory_mib}M,share=off"
+        if memory:
+            mapping = f"mem-path=/proc/self/fd/{memory.fd},offset={memory.offset},readonly=on,rom=off"
+            command += ["-object", f"memory-backend-file,{backend},{mapping}", "-incoming", "defer"]
+            fds.append(memory.fd)
+        else:
+            command += ["-object", f"memory-backend-ram,{backend}", *boot_arguments()]
+        return jail.spawn(command, net_fd=hardware.net_fd, output_fd=console_fd, fds=fds)
+
+
+def open_console() -> int:
+    """A file in memory for the VMM's and the kernel's messages, which cannot be made to grow."""
+    fd = os.memfd_create("console", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.ftruncate(fd, CONSOLE_BYTES_MAX)
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+    return fd
+
+
+def read_console(fd: int) -> str:
+    return os.pread(fd, CONSOLE_BYTES_MAX, 0).rstrip(b"\0").decode(errors="replace").strip()
+
+
+def _listen(directory_fd: int, name: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"/proc/self/fd/{directory_fd}/{name}")  # The real path may be too long for a socket's.
+    listener.listen()
+    return listener
+
+
+def _connect(sockets: Path, name: str) -> trio.socket.SocketType:
+    with opened(sockets) as directory, socket.socket(socket.AF_UNIX) as connection:
+        connection.setblocking(False)  # The VMM need not have accepted yet: the backlog holds us.
+        connection.connect(f"/proc/self/fd/{directory}/{name}")
+        return trio.socket.from_stdlib_socket(connection.dup())
+
+
+class Qemu:
+    """Handles on one VMM. Closing them leaves it as it is."""
+
+    def __init__(self, pid: int, sockets: Path) -> None:
+        with ExitStack() as handles:
+            try:
+                self.process = Process(pid)
+                handles.callback(self.process.close)
+                self._monitor = Monitor(handles.enter_context(_connect(sockets, "monitor")))
+                self._agent = handles.enter_context(_connect(sockets, "agent"))
+            except (ProcessLookupError, FileNotFoundError, ConnectionRefusedError):
+                raise VmmGone("the VMM has ended") from None
+            self._state_fd = os.memfd_create("state")
+            handles.callback(os.close, self._state_fd)
+            self._handles = handles.pop_all()
+        self._state_path = ""
+        self.ram_address = 0
+        self.channel = Channel(self._agent.dup())
+
+    async def attach(self) -> None:
+        """Wait until the VMM is ready for commands."""
+        await self._monitor.execute("qmp_capabilities")
+        address = ("human-monitor-command", {"command-line": "gpa2hva 0"})
+        added, found = await self._monitor.execute("add-fd", address, fds=[self._state_fd])
+        try:
+            self._state_path = f"/proc/self/fd/{added['fd']}"
+            self.ram_address = int(found.split()[-1], 16)
+        except (TypeError, LookupError, ValueError, AttributeError):
+            raise VmmError(f"the VMM did not say where its memory is: {found!r}") from None
+
+    async def load_and_run(self, state: bytes) -> None:
+        os.pwrite(self._state_fd, state, 0)
+        # A `cont` that comes during the load takes effect after it.
+        incoming = ("migrate-incoming", {"uri": f"file:{self._state_path}"})
+        await self._monitor.execute(incoming, "cont", until_event="RESUME")
+
+    async def run(self) -> None:
+        await self._monitor.execute("cont")
+
+    async def stop(self) -> None:
+        """Returns once the CPUs stand and no disk request is in flight."""
+        await self._monitor.execute("stop")
+
+    async def save(self) -> bytes:
+        """A stopped guest's device state, without its memory. The command needs no Xen."""
+        # `live` would hand the disks over to a migration's target, and this guest may well run again.
+        await self._monitor.execute(("xen-save-devices-state", {"filename": self._state_path, "live": False}))
+        return os.pread(self._state_fd, STATE_BYTES_MAX, 0)
+
+    async def guest_shut_down(self) -> bool:
+        return await self._monitor.guest_shut_down()
+
+    def hang_up(self, why: str) -> None:
+        """Fail all that is using the channel of a quiet guest, and have a fresh one ready."""
+        self.channel.close(why)
+        self.channel = Channel(self._agent.dup())
+
+    def close(self, why: str) -> None:
+        self.channel.close(why)
+        with suppress(OSError):
+            self._handles.close()
