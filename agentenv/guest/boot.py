@@ -70,7 +70,9 @@ def settle_interpreter() -> None:
     # The kernel gives PID 1 no signal whose action is the default, and commands inherit what is ignored.
     for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.sched_setscheduler(0, os.SCHED_OTHER | os.SCHED_RESET_ON_FORK, os.sched_param(0))
+    # The agent outweighs any command, but as a batch task it waits for the next tick to interrupt one. Otherwise
+    # each small write of output would cost two context switches and a frame.
+    os.sched_setscheduler(0, os.SCHED_BATCH | os.SCHED_RESET_ON_FORK, os.sched_param(0))
     os.setpriority(os.PRIO_PROCESS, 0, -20)
     # Page faults are dear, so frame-sized buffers are reused from the heap instead of being mapped each time.
     linux.libc.mallopt(_M_MMAP_THRESHOLD, 4 * wire.FRAME_BYTES_MAX)

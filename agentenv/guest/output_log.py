@@ -55,3 +55,8 @@ class OutputLog:
             self.cost -= len(self._chunks[count][1]) + CHUNK_OVERHEAD_BYTES
             count += 1
         del self._chunks[:count], self._offsets[:count]
+        if self.cost > cost_max and (size := keep_from - self.start) > 0:
+            stream, data = self._chunks[0]
+            self._chunks[0] = (stream, data[size:])
+            self._offsets[0] = keep_from
+            self.cost -= size

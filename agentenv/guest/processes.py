@@ -1,7 +1,9 @@
 """Commands: their life, their output, and who follows it. All of it outlives the host's session."""
 
+import fcntl
 import os
 from collections import deque
+from contextlib import suppress
 from functools import partial
 from select import EPOLLHUP, EPOLLIN
 
@@ -23,7 +25,8 @@ ALL_OUTPUT_BYTES_MAX = 32 * 1024 * 1024
 OUTPUT_BYTES_SAFE = 16 * 1024  # A command never loses this much unsent output to the floods of others.
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-_READ_BYTES = 64 * 1024
+_PIPE_BYTES = 64 * 1024  # What the kernel gives.
+_WIDE_PIPE_BYTES = wire.CHUNK_BYTES_MAX
 _LAST_READS_MAX = 32  # Empties the largest pipe, yet ends even if something still writes to it.
 
 
@@ -125,7 +128,7 @@ class Process:
         """Drop the oldest output, but none that a follower still needs."""
         log, cost = self.log, self.log.cost
         needed = [follower.confirmed for follower in self.followers]
-        log.shed(cost_max, min([self.sent() if only_sent else log.end, *needed]))
+        log.shed(cost_max, min([self.sent() if only_sent else log.end - OUTPUT_BYTES_SAFE, *needed]))
         self._table.account(self, log.cost - cost)
 
     def resume_if_room(self) -> None:
@@ -158,7 +161,7 @@ class Process:
     def _take_output(self, fd: int) -> bool:
         """Return whether there was any."""
         try:
-            data = os.read(fd, _READ_BYTES)
+            data = os.read(fd, _WIDE_PIPE_BYTES if self._table.has_room() else _PIPE_BYTES)
         except BlockingIOError:
             return False
         except OSError:  # How a terminal ends.
@@ -166,6 +169,9 @@ class Process:
         if not data:
             self._close_output(fd)
             return False
+        if len(data) == _PIPE_BYTES:  # It was full. A wider one means fewer context switches.
+            with suppress(OSError):
+                fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _WIDE_PIPE_BYTES)
         cost = self.log.cost
         self.log.append(self._outputs[fd], data)
         self._table.account(self, self.log.cost - cost)
@@ -274,6 +280,7 @@ class Processes:
         process.command = wire.Command("", [], {}, tag=process.command.tag)
         if len(self._ended) > ENDED_MAX:
             self._forget(next(iter(self._ended)))
+        self.make_room()
         self.cgroups.give_back(cgroup)
 
     def forget_ended(self) -> None:
@@ -288,19 +295,21 @@ class Processes:
         if process in self._running or process in self._ended:
             self._output_cost += output_cost
 
+    def has_room(self) -> bool:
+        return self._output_cost <= ALL_OUTPUT_BYTES_MAX
+
     def make_room(self) -> bool:
         """Bring all output within its bound if followers allow: first what was sent, then from the largest logs."""
-        if self._output_cost <= ALL_OUTPUT_BYTES_MAX:
+        if self.has_room():
             return True
-        largest_first = sorted([*self._ended, *self._running], key=lambda process: -process.log.cost)
-        for process in largest_first:
+        processes = [process for process in (*self._ended, *self._running) if process.log.cost]
+        for process in processes:
             process.shed(0, only_sent=True)
-        for process in largest_first:
-            excess = self._output_cost - ALL_OUTPUT_BYTES_MAX
-            if excess <= 0 or process.log.cost <= OUTPUT_BYTES_SAFE:
+        for process in sorted(processes, key=lambda process: -process.log.cost):
+            if self.has_room():
                 break
-            process.shed(max(process.log.cost - excess - OUTPUT_BYTES_MAX // 8, OUTPUT_BYTES_SAFE + _READ_BYTES))
-        return self._output_cost <= ALL_OUTPUT_BYTES_MAX
+            process.shed(process.log.cost * 3 // 4)
+        return self.has_room()
 
 
 def _working_directory(wanted: str | None, user: User) -> str:

@@ -15,7 +15,7 @@ from agentenv.guest.failures import Refused
 from agentenv.guest.users import User
 from agentenv.linux import libc
 
-_RESETIDS, _SETSIGMASK, _SETSID, _SETCGROUP = 0x01, 0x08, 0x80, 0x100
+_RESETIDS, _SETSIGMASK, _SETSCHEDULER, _SETSID, _SETCGROUP = 0x01, 0x08, 0x20, 0x80, 0x100
 _ATTRIBUTES_BYTES, _ACTIONS_BYTES = 336, 80
 _IUTF8 = 0o40000
 
@@ -68,8 +68,8 @@ class Spawner:
         self._pid = array("i", [0])
         self._pid_pointer = ctypes.c_void_p(self._pid.buffer_info()[0])
         self._attributes = ctypes.create_string_buffer(_ATTRIBUTES_BYTES)
-        libc.posix_spawnattr_init(self._attributes)  # Its signal mask is empty.
-        libc.posix_spawnattr_setflags(self._attributes, _RESETIDS | _SETSIGMASK | _SETSID | _SETCGROUP)
+        libc.posix_spawnattr_init(self._attributes)  # No signal is blocked, and scheduling is normal.
+        libc.posix_spawnattr_setflags(self._attributes, _RESETIDS | _SETSIGMASK | _SETSCHEDULER | _SETSID | _SETCGROUP)
 
     def spawn(self, request: wire.Start, user: User, env: dict[str, str], cwd: str, cgroup: int) -> Child:
         ours: list[int] = []
