@@ -1,0 +1,148 @@
+"""The server's handle on the storage daemon."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import trio
+
+from agentenv import errors
+from agentenv.storage import protocol
+
+REQUEST_SECONDS_MAX = 20
+RETRY_SECONDS = 0.01
+
+Result = TypeVar("Result")
+
+_IMPORT_ROOT = Path(__file__).parents[2]
+
+
+@contextlib.asynccontextmanager
+async def open_storage(home: Path) -> AsyncIterator["Storage"]:
+    """Adopt the home's keeper and daemon, or start them. They and their devices outlive this scope."""
+    storage = Storage(home)
+    await storage.daemon_pid()
+    yield storage
+
+
+class Storage:
+    """Any number of tasks may call this at once.
+
+    A request is repeated across restarts of the daemon, and raises Unavailable after REQUEST_SECONDS_MAX. One that
+    is cancelled has happened wholly or not at all, and never takes effect after a later one.
+    """
+
+    def __init__(self, home: Path) -> None:
+        self._home = home.absolute()
+        self._starting = trio.Lock()
+        self._stopped = False
+
+    async def create(
+        self, device: str, size_bytes: int, layers: Sequence[str], *, writable: bool, upper_bytes_max: int | None = None
+    ) -> None:
+        """Make a device on `layers`, bottom first, unless it exists. With no layers it reads as zeros."""
+        await self._ask(protocol.Create(device, size_bytes, tuple(layers), writable, upper_bytes_max), object)
+
+    async def open(self, device: str) -> int:
+        """A new descriptor of the device, which the caller closes. Closing never blocks; all other uses can."""
+        location = await self._ask(protocol.Locate(device), protocol.Location)
+        try:
+            return await trio.to_thread.run_sync(
+                os.open, location.path, os.O_RDWR if location.writable else os.O_RDONLY
+            )
+        except OSError as error:
+            raise errors.Unavailable(f"cannot open storage device {device}: {error.strerror}") from error
+
+    async def rebase(self, device: str, layers: Sequence[str]) -> None:
+        """Replace a writable device's lower layers, keeping its upper."""
+        await self._ask(protocol.Rebase(device, tuple(layers)), object)
+
+    async def seal(self, device: str, layer: str) -> tuple[str, ...]:
+        """Make the upper a layer of this name, unless it is empty. Return the device's lower layers."""
+        return await self._ask(protocol.Seal(device, layer), tuple[str, ...])
+
+    async def remove(self, device: str) -> None:
+        """Delete the device and its upper, if it exists. Descriptors that are still open give errors."""
+        removed = await self._ask(protocol.Remove(device), protocol.Removed)
+        if removed.cached_at:
+            # Finding the name gone makes the kernel free the device's cached pages.
+            await trio.to_thread.run_sync(os.path.exists, removed.cached_at, abandon_on_cancel=True)
+
+    async def devices(self) -> dict[str, tuple[str, ...]]:
+        """Each device's lower layers."""
+        return await self._ask(protocol.ListDevices(), dict[str, tuple[str, ...]])
+
+    async def daemon_pid(self) -> int:
+        return (await self._ask(protocol.Identify(), protocol.Processes)).daemon
+
+    async def stop(self) -> None:
+        """End the keeper and the daemon, and wait for that. Devices stay on disk, but open descriptors die."""
+        if self._stopped:
+            return
+        processes = await self._ask(protocol.Identify(), protocol.Processes)
+        self._stopped = True
+        with contextlib.suppress(ProcessLookupError):
+            pidfd = os.pidfd_open(processes.keeper or processes.daemon)
+            try:
+                signal.pidfd_send_signal(pidfd, signal.SIGTERM)  # The keeper ends the daemon first.
+                await trio.lowlevel.wait_readable(pidfd)
+            finally:
+                os.close(pidfd)
+
+    async def _ask(self, request: protocol.Request, result: type[Result]) -> Result:
+        cause = "it did not answer"
+        with trio.move_on_after(REQUEST_SECONDS_MAX):
+            while not self._stopped:
+                try:
+                    return _result_of(await self._exchange(protocol.encode(request)), result)
+                except (FileNotFoundError, ConnectionRefusedError):
+                    await self._start()
+                except (ConnectionError, BlockingIOError) as error:
+                    cause = str(error)
+                await trio.sleep(RETRY_SECONDS)
+            raise errors.Unavailable("the storage daemon has been stopped")
+        log = protocol.devices_directory(self._home) / "daemon.log"
+        raise errors.Unavailable(f"the storage daemon is unavailable after {REQUEST_SECONDS_MAX} s: {cause}; see {log}")
+
+    async def _exchange(self, request: bytes) -> bytes:
+        with trio.socket.socket(trio.socket.AF_UNIX) as connection:
+            with protocol.socket_address(self._home) as address:
+                await connection.connect(address)
+            while request:
+                request = request[await connection.send(request) :]
+            reply = b""
+            while not reply.endswith(b"\n"):
+                if not (received := await connection.recv(1 << 16)):
+                    raise ConnectionError("it hung up")
+                reply += received
+            return reply
+
+    async def _start(self) -> None:
+        try:
+            self._starting.acquire_nowait()
+        except trio.WouldBlock:
+            return  # Another task is at it.
+        try:
+            command = [sys.executable, "-m", "agentenv.storage.keeper", str(self._home)]
+            ended = await trio.run_process(
+                command, stdout=subprocess.DEVNULL, capture_stderr=True, check=False, cwd=_IMPORT_ROOT
+            )
+        finally:
+            self._starting.release()
+        if ended.returncode:
+            raise errors.Unavailable(
+                f"the storage daemon cannot start: {ended.stderr.decode(errors='replace').strip()}"
+            )
+
+
+def _result_of(line: bytes, result: type[Result]) -> Result:
+    reply: protocol.Reply[Any] = msgspec.json.decode(line, type=protocol.Reply)
+    if reply.failure:
+        raise getattr(errors, reply.failure.kind, errors.AgentEnvError)(reply.failure.message)
+    return msgspec.convert(reply.result, result)

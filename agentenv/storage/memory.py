@@ -1,0 +1,205 @@
+"""Guest RAM to layers and back. Everything here blocks, and the VMM must be stopped while its RAM is touched.
+
+A *delta* is a compact layer of changed pages. A *flat* layer is a sparse one that holds all of RAM with byte x at
+`FLAT_OFFSET + x`, so that a VMM can map the file itself.
+"""
+
+import ctypes
+import errno
+import mmap
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from agentenv import errors, linux
+from agentenv.storage import lsmt
+from agentenv.storage.layers import BLOCK_WORDS, Blocks, LayerWriter, nonzero, open_layers, read_trailer, stacked_index
+from agentenv.storage.lsmt import BLOCK_BYTES, BLOCK_SECTORS, SECTOR_BYTES, ZEROS, Index, Integers
+
+FLAT_OFFSET = 2 << 20  # Lines the file's large folios up with the guest's huge pages.
+BATCH_PAGES = 256  # A batch and the parent's copy of it stay in the CPU's cache.
+PARALLEL_PAGES_MIN = 1024
+
+_FLAT_TAG = b"agentenv flat 1"
+_PAGEMAP_BATCH_PAGES = 1 << 15
+_PAGE_IS_FILE = 1 << 61
+_PAGE_IS_SWAPPED = 1 << 62  # The only bit above it is "present".
+_IOVECS_MAX = 1024
+_IOVEC_SECTORS_MAX = 2048  # Keeps a call under the kernel's limit of 2 GiB.
+
+
+class Ram(msgspec.Struct, frozen=True):
+    """Guest RAM in a stopped VMM: a private mapping of its base, or anonymous memory after a boot."""
+
+    pid: int
+    address: int
+    size: int
+
+
+def written_pages(ram: Ram) -> Integers:
+    """The ascending numbers of all pages written since RAM was mapped: those that exist and are not the file's."""
+    buffer = np.empty(_PAGEMAP_BATCH_PAGES, np.uint64)
+    count = ram.size // BLOCK_BYTES
+    found = []
+    with open(f"/proc/{ram.pid}/pagemap", "rb", buffering=0) as pagemap:
+        for first in range(0, count, len(buffer)):
+            entries = buffer[: count - first]
+            if os.preadv(pagemap.fileno(), (entries.data,), (ram.address // BLOCK_BYTES + first) * 8) < entries.nbytes:
+                raise ProcessLookupError(errno.ESRCH, f"VMM {ram.pid} ended while its page map was read")
+            found.append(first + np.flatnonzero((entries >= _PAGE_IS_SWAPPED) & (entries & _PAGE_IS_FILE == 0)))
+    return np.concatenate(found)
+
+
+def save_delta(ram: Ram, pages: Integers, parent: Sequence[Path], target: Path) -> bool:
+    """Save those of `pages` that differ from the parent stack. If none does, make no file and return False."""
+    stack = _MappedStack(parent, ram.size)
+
+    def save(pages: Integers) -> Iterator[Index]:
+        spare = np.empty((BATCH_PAGES, BLOCK_WORDS), np.uint64)
+        for numbers, content in _read_batches(ram, pages):
+            old = spare[: len(numbers)]
+            stack.read_pages(numbers, old)
+            changed = nonzero(np.bitwise_xor(old, content, out=old))
+            source = writer.append_blocks(content, changed & nonzero(content))
+            yield Index.of_blocks(numbers[changed], source[changed])
+
+    with LayerWriter(target, ram.size) as writer:
+        index = _on_two_cores(save, pages)
+        if len(index):
+            writer.seal(index)
+    return len(index) > 0
+
+
+class FlatLayer:
+    """A flat layer that has its written pages. The guest may run again; call `finish` or `discard`."""
+
+    def __init__(self, writer: LayerWriter, size: int, written: Index) -> None:
+        self._writer = writer
+        self._size = size
+        self._written = written
+
+    def finish(self, parent: Sequence[Path]) -> None:
+        """Take all other pages from the parent stack and give the layer its name. A failure discards it."""
+        with self._writer as writer:
+            stack = _MappedStack(parent, self._size)
+            own = len(parent)
+            stored = lsmt.stack([stack.index, self._written.in_layer(own)]).stored()
+            inherited = stored[stored.layer != own]
+            for start, end, source, layer in np.column_stack(msgspec.structs.astuple(inherited)).tolist():
+                data = stack.blocks[layer][source // BLOCK_SECTORS :][: (end - start) // BLOCK_SECTORS]
+                writer.write(data.data.cast("B"), FLAT_OFFSET + start * SECTOR_BYTES)
+            # Holes are mapped too, so that the layer means the same on top of a stack as when it is mapped alone.
+            holes = Index.of_zeros(0, self._size // SECTOR_BYTES)
+            data_extents = Index.of(stored.start, stored.end, stored.start + FLAT_OFFSET // SECTOR_BYTES)
+            writer.seal(lsmt.stack([holes, data_extents]))
+
+    def discard(self) -> None:
+        """Remove the unfinished file. After `finish` this does nothing."""
+        self._writer.discard()
+
+
+def start_flat(ram: Ram, pages: Integers, target: Path) -> FlatLayer:
+    """Do the part of making a flat layer that needs the guest stopped: copy `pages`, leaving zeros as holes."""
+
+    def save(pages: Integers) -> Iterator[Index]:
+        for numbers, content in _read_batches(ram, pages):
+            source = np.where(nonzero(content), FLAT_OFFSET // SECTOR_BYTES + numbers * BLOCK_SECTORS, ZEROS)
+            index = Index.of_blocks(numbers, source)
+            stored = index.stored()
+            rows = np.searchsorted(numbers, stored.start // BLOCK_SECTORS) * BLOCK_BYTES
+            runs = np.column_stack((rows, (stored.end - stored.start) * SECTOR_BYTES, stored.source * SECTOR_BYTES))
+            view = content.data.cast("B")
+            for first, size, offset in runs.tolist():
+                writer.write(view[first : first + size], offset)
+            yield index
+
+    writer = LayerWriter(target, ram.size, tag=_FLAT_TAG, append_at=FLAT_OFFSET + ram.size)
+    try:
+        return FlatLayer(writer, ram.size, _on_two_cores(save, pages))
+    except BaseException:
+        writer.discard()
+        raise
+
+
+def is_flat(layer: Path) -> bool:
+    return read_trailer(layer).tag == _FLAT_TAG
+
+
+def write_delta(ram: Ram, layers: Sequence[Path]) -> None:
+    """Write what the stacked layers map, zeros included, into a VMM that has never run."""
+    stack = _MappedStack(layers, ram.size)
+    index = stack.index.split(_IOVEC_SECTORS_MAX)
+    zeros = np.zeros(_IOVEC_SECTORS_MAX * SECTOR_BYTES, np.uint8)
+    bases = np.array([blocks.ctypes.data for blocks in stack.blocks], np.int64)
+    sizes = (index.end - index.start) * SECTOR_BYTES
+    addresses = np.where(index.source == ZEROS, zeros.ctypes.data, bases[index.layer] + index.source * SECTOR_BYTES)
+    local = np.column_stack((addresses, sizes))
+    remote = np.column_stack((ram.address + index.start * SECTOR_BYTES, sizes))
+    for first in range(0, len(index), _IOVECS_MAX):
+        _transfer("process_vm_writev", ram, local[first : first + _IOVECS_MAX], remote[first : first + _IOVECS_MAX])
+
+
+class _MappedStack:
+    """Memory layers, mapped for as long as this object lives."""
+
+    def __init__(self, paths: Sequence[Path], ram_bytes: int) -> None:
+        self.blocks: list[Blocks] = []
+        with open_layers(paths) as layers:
+            for path, layer in zip(paths, layers, strict=True):
+                if layer.virtual_bytes != ram_bytes:
+                    raise errors.Damaged(
+                        f"layer {path.name} is for {layer.virtual_bytes} bytes of RAM, not {ram_bytes}"
+                    )
+                index = layer.index
+                if ((index.start | index.end | np.maximum(index.source, 0)) % BLOCK_SECTORS).any():
+                    raise errors.Damaged(f"layer {path.name} is no memory layer: it maps parts of pages")
+                mapping = mmap.mmap(layer.fd, 0, prot=mmap.PROT_READ)
+                self.blocks.append(np.ndarray((len(mapping) // BLOCK_BYTES, BLOCK_WORDS), np.uint64, mapping))
+            self.index = stacked_index(layers)
+
+    def read_pages(self, numbers: Integers, out: Blocks) -> None:
+        sectors = numbers * BLOCK_SECTORS
+        rows = np.searchsorted(self.index.end, sectors, side="right")
+        places = np.flatnonzero(rows < len(self.index))
+        extents = self.index[rows[places]]
+        into = sectors[places] - extents.start
+        layers = np.where((into >= 0) & (extents.source != ZEROS), extents.layer, -1)
+        out.fill(0)
+        for layer in set(layers.tolist()) - {-1}:
+            its = layers == layer
+            out[places[its]] = self.blocks[layer][(extents.source[its] + into[its]) // BLOCK_SECTORS]
+
+
+def _read_batches(ram: Ram, pages: Integers) -> Iterator[tuple[Integers, Blocks]]:
+    """Yield page numbers with their content, in a buffer that the next batch reuses."""
+    buffer = np.empty((BATCH_PAGES, BLOCK_WORDS), np.uint64)
+    for first in range(0, len(pages), BATCH_PAGES):
+        numbers = pages[first : first + BATCH_PAGES]
+        content = buffer[: len(numbers)]
+        runs = np.flatnonzero(np.diff(numbers, prepend=-2, append=-2) != 1)
+        remote = np.column_stack((ram.address + numbers[runs[:-1]] * BLOCK_BYTES, np.diff(runs) * BLOCK_BYTES))
+        _transfer("process_vm_readv", ram, np.array([[content.ctypes.data, content.nbytes]]), remote)
+        yield numbers, content
+
+
+def _transfer(call: str, ram: Ram, local: Integers, remote: Integers) -> None:
+    """Copy between two arrays of (address, size) rows, which have the layout of C's `struct iovec`."""
+    word = ctypes.c_ulong
+    vectors = (word(local.ctypes.data), word(len(local)), word(remote.ctypes.data), word(len(remote)))
+    copied = linux.checked(getattr(linux.libc, call)(ram.pid, *vectors, word(0)), f"{call} on VMM {ram.pid}")
+    if copied != local[:, 1].sum():
+        raise OSError(errno.EFAULT, f"{call} on VMM {ram.pid}: part of guest RAM cannot be reached")
+
+
+def _on_two_cores(save: Callable[[Integers], Iterator[Index]], pages: Integers) -> Index:
+    """Run `save` over `pages`, halved between two threads if the job repays that. Its heavy calls free the GIL."""
+    if len(pages) < PARALLEL_PAGES_MIN:
+        return lsmt.concatenate(list(save(pages))).joined()
+    half = len(pages) // 2
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(lambda: list(save(pages[half:])))
+        return lsmt.concatenate([*save(pages[:half]), *second.result()]).joined()

@@ -1,0 +1,101 @@
+"""What the server and the storage daemon say to each other.
+
+A connection carries one request and one reply, each a line of JSON. Every request may be repeated.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Generic, TypeVar
+
+import msgspec
+
+VERSION = 1
+REQUEST_BYTES_MAX = 1 << 20
+DEVICE_BYTES_MAX = 2 << 40
+
+DeviceName = Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
+LayerName = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_][A-Za-z0-9_.:-]*\Z", max_length=200)]
+Result = TypeVar("Result")
+
+
+class Message(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+
+
+class Create(Message, frozen=True, tag=True):
+    device: DeviceName
+    size_bytes: Annotated[int, msgspec.Meta(gt=0, le=DEVICE_BYTES_MAX, multiple_of=512)]
+    layers: tuple[LayerName, ...]
+    writable: bool
+    upper_bytes_max: Annotated[int, msgspec.Meta(ge=0)] | None
+
+
+class Locate(Message, frozen=True, tag=True):
+    device: DeviceName
+
+
+class Rebase(Message, frozen=True, tag=True):
+    device: DeviceName
+    layers: tuple[LayerName, ...]
+
+
+class Seal(Message, frozen=True, tag=True):
+    device: DeviceName
+    layer: LayerName
+
+
+class Remove(Message, frozen=True, tag=True):
+    device: DeviceName
+
+
+class ListDevices(Message, frozen=True, tag=True): ...
+
+
+class Identify(Message, frozen=True, tag=True): ...
+
+
+Request = Create | Locate | Rebase | Seal | Remove | ListDevices | Identify
+
+
+class Location(msgspec.Struct, frozen=True):
+    path: str
+    writable: bool
+
+
+class Removed(msgspec.Struct, frozen=True):
+    cached_at: str | None  # The path that the device had, if the kernel may still cache its pages.
+
+
+class Processes(msgspec.Struct, frozen=True):
+    daemon: int
+    keeper: int | None  # None once the keeper has been killed.
+
+
+class Failure(msgspec.Struct, frozen=True):
+    kind: str  # A class in `agentenv.errors`.
+    message: str
+
+
+class Reply(Message, Generic[Result], frozen=True):
+    result: Result | None = None
+    failure: Failure | None = None
+
+
+def encode(message: Message) -> bytes:
+    return msgspec.json.encode(message) + b"\n"
+
+
+def devices_directory(home: Path) -> Path:
+    return home / "devices"
+
+
+@contextmanager
+def socket_address(home: Path) -> Iterator[str]:
+    """An address of the daemon's socket that fits in 108 bytes, however long `home` is."""
+    directory = os.open(devices_directory(home), os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{directory}/daemon.sock"
+    finally:
+        os.close(directory)
