@@ -16,7 +16,7 @@ QUOTED_CHARACTERS_MAX = 300
 
 SECRET_PLACEHOLDER = re.compile(r"\$\{e2b\.secrets\.([^{}]+)\}")
 _HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]{1,256}")
-_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
+CONTROL_CHARACTER = re.compile("[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 # These say where a request goes and where it ends, which is what the proxy has checked.
 _FRAMING_HEADERS = frozenset({"host", "content-length", "transfer-encoding", "connection", "upgrade"})
 
@@ -78,7 +78,7 @@ def _check_headers(field: str, rules: tuple[Rule, ...]) -> None:
             raise Invalid(f"{header} cannot be set")
         if len(value) > HEADER_VALUE_CHARACTERS_MAX:
             raise Invalid(f"{header} is longer than {HEADER_VALUE_CHARACTERS_MAX} characters")
-        if _CONTROL_CHARACTER.search(value):
+        if CONTROL_CHARACTER.search(value):
             raise Invalid(f"{header} has a control character")
         if "${e2b." in SECRET_PLACEHOLDER.sub("", value):
             raise Invalid(f"{header} has a placeholder other than ${{e2b.secrets.NAME}}")
