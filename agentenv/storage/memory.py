@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -30,6 +31,8 @@ _PAGE_IS_FILE = 1 << 61
 _PAGE_IS_SWAPPED = 1 << 62  # The only bit above it is "present".
 _IOVECS_MAX = 1024
 _IOVEC_SECTORS_MAX = 2048  # Keeps a call under the kernel's limit of 2 GiB.
+
+Result = TypeVar("Result")
 
 
 class Ram(msgspec.Struct, frozen=True):
@@ -68,7 +71,7 @@ def save_delta(ram: Ram, pages: Integers, parent: Sequence[Path], target: Path) 
             yield Index.of_blocks(numbers[changed], source[changed])
 
     with LayerWriter(target, ram.size) as writer:
-        index = _on_two_cores(save, pages)
+        index = _save_pages(save, pages)
         if len(index):
             writer.seal(index)
     return len(index) > 0
@@ -119,7 +122,7 @@ def start_flat(ram: Ram, pages: Integers, target: Path) -> FlatLayer:
 
     writer = LayerWriter(target, ram.size, tag=_FLAT_TAG, append_at=FLAT_OFFSET + ram.size)
     try:
-        return FlatLayer(writer, ram.size, _on_two_cores(save, pages))
+        return FlatLayer(writer, ram.size, _save_pages(save, pages))
     except BaseException:
         writer.discard()
         raise
@@ -139,8 +142,13 @@ def write_delta(ram: Ram, layers: Sequence[Path]) -> None:
     addresses = np.where(index.source == ZEROS, zeros.ctypes.data, bases[index.layer] + index.source * SECTOR_BYTES)
     local = np.column_stack((addresses, sizes))
     remote = np.column_stack((ram.address + index.start * SECTOR_BYTES, sizes))
-    for first in range(0, len(index), _IOVECS_MAX):
-        _transfer("process_vm_writev", ram, local[first : first + _IOVECS_MAX], remote[first : first + _IOVECS_MAX])
+
+    def write(rows: Integers) -> None:
+        for first in range(0, len(rows), _IOVECS_MAX):
+            batch = rows[first : first + _IOVECS_MAX]
+            _transfer("process_vm_writev", ram, local[batch], remote[batch])
+
+    _on_two_cores(write, np.arange(len(index)), sizes.sum() // BLOCK_BYTES)
 
 
 class _MappedStack:
@@ -195,11 +203,16 @@ def _transfer(call: str, ram: Ram, local: Integers, remote: Integers) -> None:
         raise OSError(errno.EFAULT, f"{call} on VMM {ram.pid}: part of guest RAM cannot be reached")
 
 
-def _on_two_cores(save: Callable[[Integers], Iterator[Index]], pages: Integers) -> Index:
-    """Run `save` over `pages`, halved between two threads if the job repays that. Its heavy calls free the GIL."""
-    if len(pages) < PARALLEL_PAGES_MIN:
-        return lsmt.concatenate(list(save(pages))).joined()
-    half = len(pages) // 2
+def _save_pages(save: Callable[[Integers], Iterator[Index]], pages: Integers) -> Index:
+    halves = _on_two_cores(lambda half: lsmt.concatenate(list(save(half))), pages, len(pages))
+    return lsmt.concatenate(halves).joined()
+
+
+def _on_two_cores(work: Callable[[Integers], Result], items: Integers, page_count: int) -> list[Result]:
+    """Halve `items` between two threads, if the job repays that. The heavy calls all free the GIL."""
+    if page_count < PARALLEL_PAGES_MIN:
+        return [work(items)]
+    half = len(items) // 2
     with ThreadPoolExecutor(1) as pool:
-        second = pool.submit(lambda: list(save(pages[half:])))
-        return lsmt.concatenate([*save(pages[:half]), *second.result()]).joined()
+        second = pool.submit(work, items[half:])
+        return [work(items[:half]), second.result()]

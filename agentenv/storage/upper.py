@@ -23,7 +23,7 @@ EXTENTS_MAX = 700_000  # Split into records, even the largest device's stay unde
 DEAD_BYTES_KEPT = 8 << 20  # Most uppers are sealed before they have this much to reclaim, and never pay for it.
 PUNCH_BYTES_MAX = 2 << 20
 PUNCHES_PER_CHANGE_MAX = 4
-LOG_SPARE_RECORDS_MAX = 1 << 16  # Bounds the log's size, and so the time to replay it.
+LOG_SPARE_BYTES = 1 << 20  # A log is rewritten at twice its live size plus this, which bounds the time to replay it.
 
 _DATA_FLAGS = lsmt.IS_HEADER | lsmt.IS_DATA
 
@@ -43,7 +43,7 @@ class Upper:
         self._bytes_max = bytes_max
         self._close = close
         self._data = self._log = -1
-        self._tail = self._log_tail = HEADER_BYTES
+        self._tail = self._log_tail = self._log_rewritten_bytes = HEADER_BYTES
         self._room = 0  # Bytes that may be written before the files' size is measured again.
         self._dead: deque[tuple[int, int]] = deque()  # Byte ranges of the data file that no extent uses any more.
         self._dead_bytes = 0
@@ -120,7 +120,7 @@ class Upper:
             os.fchmod(self._data, LAYER_MODE)  # Whatever the umask.
             files.write_all(self._data, lsmt.encode_header(lsmt.Header(_DATA_FLAGS, self._size_bytes)), 0)
             self._rewrite_log()
-        elif (self._log_tail - HEADER_BYTES) // RECORD_BYTES > 2 * len(self.start) + LOG_SPARE_RECORDS_MAX:
+        elif self._log_tail > 2 * max(self._log_rewritten_bytes, len(self.start) * RECORD_BYTES) + LOG_SPARE_BYTES:
             self._rewrite_log()
         if len(self.start) >= EXTENTS_MAX:
             raise OSError(errno.ENOSPC, f"the writable layer has reached its limit of {EXTENTS_MAX} extents")
@@ -134,7 +134,8 @@ class Upper:
         try:
             files.write_all(log, content, 0)
             temporary.rename(log_path(self._path))
-            log, self._log, self._log_tail = self._log, log, len(content)
+            log, self._log = self._log, log
+            self._log_tail = self._log_rewritten_bytes = len(content)
         finally:
             if log >= 0:
                 self._close(log)
