@@ -1,8 +1,9 @@
 """Serves the host's requests: each is checked, handed to the module that does the work, and answered."""
 
 import os
-import socket
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -14,7 +15,7 @@ from agentenv.guest.handles import Handle, Handles
 from agentenv.guest.link import Link
 from agentenv.guest.loop import Loop
 from agentenv.guest.machine import Machine, memory_bytes
-from agentenv.guest.network import Names
+from agentenv.guest.network import Hostname, install_name_files
 from agentenv.guest.ports import Connection
 from agentenv.guest.processes import Follower, Process, Processes
 from agentenv.guest.reaper import Reaper
@@ -22,19 +23,34 @@ from agentenv.guest.users import User, Users
 from agentenv.guest.warm_up import Rehearsal
 from agentenv.guest.watch import Watcher
 
+_FIRST_IDENTITY = wire.Identity("sandbox", {}, "root", None)
+
+
+@dataclass
+class _Sandbox:
+    """What requests act on. A warm-up gets a stand-in, and so leaves no trace in the real one."""
+
+    processes: Processes
+    hostname: Hostname
+    handles: Handles
+    identity: wire.Identity
+
 
 class Agent:
     def __init__(self, port: int) -> None:
         self._loop = loop = Loop()
         self._link = Link(loop, port, self._serve)
         self._machine = Machine()
-        self._names = Names()
         self._users = Users()
-        self._handles = Handles()
-        self._identity = wire.Identity(socket.gethostname(), {}, "root", None)
         reaper, available_bytes = Reaper(loop), memory_bytes()["MemAvailable"]
-        self._processes = Processes(loop, reaper, Cgroups(loop, "user", available_bytes))
-        self._rehearsed = Processes(loop, reaper, Cgroups(loop, "warm-up", available_bytes))
+
+        def sandbox(cgroup: str, hosts: int) -> _Sandbox:
+            processes = Processes(loop, reaper, Cgroups(loop, cgroup, available_bytes))
+            return _Sandbox(processes, Hostname(hosts), Handles(), _FIRST_IDENTITY)
+
+        self._sandbox = self._real = sandbox("user", install_name_files())
+        self._stand_in = sandbox("warm-up", os.memfd_create("hosts"))
+        self._real.hostname.set(_FIRST_IDENTITY.hostname)
 
     def run(self) -> NoReturn:
         self._loop.run(self._link.pump)
@@ -49,7 +65,7 @@ class Agent:
             reply(answer)
 
     def _user(self, who: str | None) -> User:
-        return self._users.accounts().find(who or self._identity.user)
+        return self._users.accounts().find(who or self._sandbox.identity.user)
 
     def _describe(self, path: str) -> wire.Entry:
         return describe(path, self._users.accounts())
@@ -58,10 +74,10 @@ class Agent:
 
     def _hello(self, request: wire.Hello, reply: Reply) -> None:
         self._link.begin_session(request.nonce, wire.Welcome(wire.VERSION), reply)
-        self._handles.end_session()
+        self._sandbox.handles.end_session()
 
     def _quiesce(self, request: wire.Quiesce, reply: Reply) -> None:
-        self._processes.cgroups.freeze()
+        self._sandbox.processes.cgroups.freeze()
         if request.flush_disk:
             self._machine.flush_disk()
         reply(DONE)
@@ -71,25 +87,25 @@ class Agent:
         self._link.speak_again()
         self._machine.refresh(request.unix_ns, request.seed)
         if request.identity:
-            self._names.set_hostname(request.identity.hostname)
-            self._identity = request.identity
-        self._processes.cgroups.thaw()
+            self._sandbox.hostname.set(request.identity.hostname)
+            self._sandbox.identity = request.identity
+        self._sandbox.processes.cgroups.thaw()
         return DONE
 
     def _warm_up(self, _: wire.WarmUp, reply: Reply) -> None:
-        """Other requests wait meanwhile, so none of them sees the stand-ins."""
+        """Other requests wait meanwhile, so none of them sees the stand-in."""
         if self._link.quiet:  # The rehearsal's Wake would end the silence.
             raise Refused("unavailable", "the agent is quiet until Wake or Hello")
-        self._processes.cgroups.keep_a_spare()
-        real = self._processes, self._handles, self._identity
-        rehearsal = Rehearsal(self._loop, self._serve, partial(self._end_warm_up, *real, reply))
-        rehearsal.begin(self._identity)
-        self._processes, self._handles = self._rehearsed, Handles()
+        self._real.processes.cgroups.keep_a_spare()
+        with suppress(Refused):
+            self._user(None)
+        Rehearsal(self._loop, self._serve, partial(self._end_warm_up, reply)).begin(self._real.identity.env)
+        self._sandbox = self._stand_in
         self._link.paused = True
 
-    def _end_warm_up(self, processes: Processes, handles: Handles, identity: wire.Identity, reply: Reply) -> None:
-        self._rehearsed.forget_ended()
-        self._processes, self._handles, self._identity = processes, handles, identity
+    def _end_warm_up(self, reply: Reply) -> None:
+        self._stand_in.processes.forget_ended()
+        self._sandbox = self._real
         self._link.paused = False
         reply(DONE)
 
@@ -97,7 +113,7 @@ class Agent:
         return self._machine.usage()
 
     def _close(self, request: wire.Close, _: Reply) -> wire.Done:
-        if handle := self._handles.pop(request.handle):
+        if handle := self._sandbox.handles.pop(request.handle):
             if request.offset is not None and isinstance(handle, Follower):
                 handle.confirm(request.offset)
             handle.close()
@@ -106,41 +122,41 @@ class Agent:
     # Processes
 
     def _start(self, request: wire.Start, _: Reply) -> wire.Following:
-        self._handles.check_free(request.handle)
-        process = self._processes.start(request, self._user(request.user), self._identity)
+        self._sandbox.handles.check_free(request.handle)
+        process = self._sandbox.processes.start(request, self._user(request.user), self._sandbox.identity)
         return self._add_follower(request.handle, process, 0)
 
     def _follow(self, request: wire.Follow, _: Reply) -> wire.Following:
-        self._handles.check_free(request.handle)
-        process = self._processes.find(request.process, or_ended=True)
+        self._sandbox.handles.check_free(request.handle)
+        process = self._sandbox.processes.find(request.process, or_ended=True)
         offset = process.sent() if request.offset is None else request.offset
         if not 0 <= offset <= process.log.end:
             raise Refused("invalid_argument", f"offset {offset} is outside the {process.log.end} bytes of output")
         return self._add_follower(request.handle, process, offset)
 
     def _add_follower(self, handle: wire.Handle, process: Process, offset: int) -> wire.Following:
-        self._handles.add(handle, Follower(process, offset))
+        self._sandbox.handles.add(handle, Follower(process, offset))
         return wire.Following(process.pid, offset)
 
     def _read_output(self, request: wire.ReadOutput, reply: Reply) -> None:
-        self._handles.get(request.handle, Follower).read_output(reply)
+        self._sandbox.handles.get(request.handle, Follower).read_output(reply)
 
     def _list_processes(self, _: wire.ListProcesses, __: Reply) -> wire.Processes:
-        return wire.Processes(self._processes.running())
+        return wire.Processes(self._sandbox.processes.running())
 
     def _input(self, request: wire.Input, reply: Reply) -> None:
-        self._processes.find(request.process).feed(request.data, request.terminal, reply)
+        self._sandbox.processes.find(request.process).feed(request.data, request.terminal, reply)
 
     def _close_input(self, request: wire.CloseInput, _: Reply) -> wire.Done:
-        self._processes.find(request.process).close_input()
+        self._sandbox.processes.find(request.process).close_input()
         return DONE
 
     def _signal(self, request: wire.Signal, _: Reply) -> wire.Done:
-        self._processes.find(request.process).signal(request.number)
+        self._sandbox.processes.find(request.process).signal(request.number)
         return DONE
 
     def _resize(self, request: wire.Resize, _: Reply) -> wire.Done:
-        self._processes.find(request.process).resize(request.terminal)
+        self._sandbox.processes.find(request.process).resize(request.terminal)
         return DONE
 
     # Files and ports
@@ -167,46 +183,50 @@ class Agent:
         self._loop.start(files.remove(self._user(request.user).resolve(request.path), reply))
 
     def _open_dir(self, request: wire.OpenDir, _: Reply) -> wire.Done:
-        self._handles.check_free(request.handle)
+        self._sandbox.handles.check_free(request.handle)
         path = self._user(request.user).resolve(request.path)
-        self._handles.add(request.handle, files.Listing(self._loop, path, request.depth, self._users.accounts()))
+        self._sandbox.handles.add(
+            request.handle, files.Listing(self._loop, path, request.depth, self._users.accounts())
+        )
         return DONE
 
     def _open_read(self, request: wire.OpenRead, _: Reply) -> wire.Entry:
-        self._handles.check_free(request.handle)
+        self._sandbox.handles.check_free(request.handle)
         path = self._user(request.user).resolve(request.path)
-        self._handles.add(request.handle, file := files.File(path, os.O_RDONLY))
+        self._sandbox.handles.add(request.handle, file := files.File(path, os.O_RDONLY))
         return file.with_size(self._describe(path))
 
     def _open_write(self, request: wire.OpenWrite, _: Reply) -> wire.Entry:
-        self._handles.check_free(request.handle)
+        self._sandbox.handles.check_free(request.handle)
         user = self._user(request.user)
-        self._handles.add(request.handle, files.create(path := user.resolve(request.path), user, request.metadata))
+        self._sandbox.handles.add(
+            request.handle, files.create(path := user.resolve(request.path), user, request.metadata)
+        )
         return self._describe(path)
 
     def _seek(self, request: wire.Seek, _: Reply) -> wire.Done:
-        self._handles.get(request.handle, files.File).seek(request.offset)
+        self._sandbox.handles.get(request.handle, files.File).seek(request.offset)
         return DONE
 
     def _read(self, request: wire.Read, reply: Reply) -> None:
         if request.size < 1:
             raise Refused("invalid_argument", f"cannot read {request.size} bytes")
-        self._handles.get(request.handle, Handle).read(min(request.size, wire.CHUNK_BYTES_MAX), reply)
+        self._sandbox.handles.get(request.handle, Handle).read(min(request.size, wire.CHUNK_BYTES_MAX), reply)
 
     def _write(self, request: wire.Write, reply: Reply) -> None:
-        self._handles.get(request.handle, Handle).write(request.data, reply)
+        self._sandbox.handles.get(request.handle, Handle).write(request.data, reply)
 
     def _watch(self, request: wire.Watch, reply: Reply) -> None:
-        self._handles.check_free(request.handle)
+        self._sandbox.handles.check_free(request.handle)
         path = self._user(request.user).resolve(request.path)
-        self._handles.add(request.handle, Watcher(self._loop, self._users, path, request, reply))
+        self._sandbox.handles.add(request.handle, Watcher(self._loop, self._users, path, request, reply))
 
     def _read_events(self, request: wire.ReadEvents, reply: Reply) -> None:
-        self._handles.get(request.handle, Watcher).read_events(request.wait, reply)
+        self._sandbox.handles.get(request.handle, Watcher).read_events(request.wait, reply)
 
     def _dial(self, request: wire.Dial, reply: Reply) -> None:
-        self._handles.check_free(request.handle)
-        self._handles.add(request.handle, Connection(self._loop, request.port, reply))
+        self._sandbox.handles.check_free(request.handle)
+        self._sandbox.handles.add(request.handle, Connection(self._loop, request.port, reply))
 
 
 _HANDLERS: dict[type, Callable[[Agent, Any, Reply], wire.Answer | None]] = {

@@ -18,6 +18,7 @@ DESCRIPTORS_MAX = (65536, 1024 * 1024)  # Soft and hard. Some programs loop over
 SYSCTLS = {
     "vm/overcommit_memory": "1",
     "vm/max_map_count": "1048576",
+    "fs/protected_symlinks": "0",  # File requests run as root, and must follow a user's links in /tmp too.
     "fs/file-max": "2097152",
     "fs/inotify/max_user_instances": "1024",
     "fs/inotify/max_user_watches": "524288",

@@ -30,31 +30,34 @@ def bring_up(proc: str) -> None:
     _busybox(f"arp -i eth0 -s {GATEWAY} {GATEWAY_MAC}")
 
 
-class Names:
-    """The host name, /etc/hosts and /etc/resolv.conf."""
+def install_name_files() -> int:
+    """Make /etc/resolv.conf and /etc/hosts, and return the latter, open."""
+    hosts = os.open(_HOSTS_IN_MEMORY, os.O_RDWR | os.O_CREAT, 0o644)
+    os.write(hosts, _LOCALHOST)
+    try:
+        resolver, wanted = _regular_file("/etc/resolv.conf"), f"nameserver {GATEWAY}\n".encode()
+        if resolver.read_bytes() != wanted:
+            resolver.write_bytes(wanted)
+        from_image = _regular_file("/etc/hosts").read_bytes().splitlines()
+        os.write(hosts, b"".join(line + b"\n" for line in from_image if b"localhost" not in line.split()))
+        # Each clone has a name of its own, which must not cost it a write to its disk.
+        linux.mount(_HOSTS_IN_MEMORY, "/etc/hosts", flags=linux.MS_BIND)
+    except OSError as error:  # A guest with a full disk must still boot.
+        report(error)
+    return hosts
 
-    def __init__(self) -> None:
+
+class Hostname:
+    """The guest's name, and its line in a hosts file. Whatever the user has added to that file stays."""
+
+    def __init__(self, hosts: int) -> None:
+        self._hosts = hosts
         self._own_line = b""
-        self._hosts = os.open(_HOSTS_IN_MEMORY, os.O_RDWR | os.O_CREAT, 0o644)
-        os.write(self._hosts, _LOCALHOST)
-        self.set_hostname("sandbox")
-        try:
-            resolver, wanted = _regular_file("/etc/resolv.conf"), f"nameserver {GATEWAY}\n".encode()
-            if resolver.read_bytes() != wanted:
-                resolver.write_bytes(wanted)
-            # Each clone has a name of its own, which must not cost it a write to its disk.
-            from_image = _regular_file("/etc/hosts").read_bytes().splitlines()
-            os.lseek(self._hosts, 0, os.SEEK_END)
-            os.write(self._hosts, b"".join(line + b"\n" for line in from_image if b"localhost" not in line.split()))
-            linux.mount(_HOSTS_IN_MEMORY, "/etc/hosts", flags=linux.MS_BIND)
-        except OSError as error:  # A guest with a full disk must still boot.
-            report(error)
 
-    def set_hostname(self, hostname: str) -> None:
-        """Keeps whatever the user has added to /etc/hosts."""
-        socket.sethostname(hostname)
+    def set(self, name: str) -> None:
+        socket.sethostname(name)
         others = os.pread(self._hosts, os.fstat(self._hosts).st_size, 0).replace(self._own_line, b"", 1)
-        self._own_line = f"127.0.1.1\t{hostname}\n".encode()
+        self._own_line = f"127.0.1.1\t{name}\n".encode()
         os.ftruncate(self._hosts, os.pwrite(self._hosts, self._own_line + others, 0))
 
 

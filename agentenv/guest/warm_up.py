@@ -14,34 +14,36 @@ from agentenv.guest import wire
 from agentenv.guest.failures import Reply
 from agentenv.guest.loop import Loop
 
-ROUNDS = 3
 ROUND_MS_MAX = 10_000
 
 _NOBODY = "65534:65534"
 _HANDLE = 1
 _LAST_PID = Path("/proc/sys/kernel/ns_last_pid")
 
-# What the usual profiles do. `set -n` reads a file without running it.
-_SCRIPT = r"""
-if [ "$(id -u)" -eq 0 ]; then PS1='# '; else PS1='$ '; fi
+# What the usual profiles do, first with the shell alone and then with other programs.
+_BUILTINS = r"""
 PATH="/usr/local/bin:/usr/bin:/bin"; export PATH
-if [ "${PS1-}" ] && [ -d /etc/profile.d ]; then
-  for i in $(run-parts --list --regex '^[a-zA-Z0-9_][a-zA-Z0-9._-]*\.sh$' /etc/profile.d) /etc/profile.d/*.sh; do
-    if [ -r "$i" ]; then :; fi
-  done
-  unset i
-fi
-case $- in *i*) ;; *) . /dev/null ;; esac
-rehearse() { if [ -n "$BASH_VERSION" ] && [ -f "$HOME/.bashrc" ]; then :; fi; return; }; rehearse
+if [ "${PS1-}" ] && [ "${BASH-}" ]; then :; fi
+for script in /etc/profile.d/*.sh; do if [ -r "$script" ]; then :; fi; done
+unset script
 . /dev/stdin <<'END'
 # A sourced file.
+if [ -n "$BASH_VERSION" ]; then if [ -f "$HOME/.bashrc" ] || [ -d "$HOME/bin" ]; then :; fi; fi
 case $- in *i*) ;; *) return;; esac
 END
-echo ready | cat
 echo ready
 """
-_COMMAND = wire.Command("/bin/bash", ["--noprofile", "--norc", "-c", _SCRIPT], {})
-_WITHOUT_BASH = wire.Command("/bin/sh", ["-c", _SCRIPT], {})
+_PROGRAMS = r"""
+if [ "$(id -u)" -eq 0 ]; then PS1='# '; else PS1='$ '; fi
+for script in $(run-parts --list --regex '^[a-zA-Z0-9_][a-zA-Z0-9._-]*\.sh$' /etc/profile.d); do :; done
+echo ready | cat >/dev/null
+"""
+_BASH_ROUNDS = (
+    ["--noprofile", "--norc", "-c", _PROGRAMS + _BUILTINS],
+    ["-n", "-l", "-c", "echo ready"],  # Reads the profiles without running them.
+    ["--noprofile", "--norc", "-l", "-c", _BUILTINS],
+)
+_SH_ROUNDS = (["-c", _PROGRAMS + _BUILTINS], ["-c", _BUILTINS])
 
 Script = Generator[wire.Request, wire.Answer, None]
 
@@ -55,9 +57,9 @@ class Rehearsal:
         self._on_end = on_end
         self._decoder = wire.Decoder(wire.REQUESTS)
 
-    def begin(self, identity: wire.Identity) -> None:
+    def begin(self, env: dict[str, str]) -> None:
         """The first request comes in a later turn of the loop."""
-        script = _script(identity)
+        script = _script(env)
         self._loop.call_later(0, partial(self._ask, script, next(script)))
 
     def _ask(self, script: Script, request: wire.Request) -> None:
@@ -80,16 +82,16 @@ class Rehearsal:
             raise
 
 
-def _script(identity: wire.Identity) -> Script:
+def _script(env: dict[str, str]) -> Script:
     last_pid = _LAST_PID.read_bytes()
-    command = _COMMAND if os.access(_COMMAND.program, os.X_OK) else _WITHOUT_BASH
+    shell, rounds = ("/bin/bash", _BASH_ROUNDS) if os.access("/bin/bash", os.X_OK) else ("/bin/sh", _SH_ROUNDS)
     # The sandbox's variables could name code of the user's, as BASH_ENV and LD_PRELOAD do.
-    locale = {name: value for name, value in identity.env.items() if name in ("LANG", "LC_ALL")}
-    plain = wire.Identity(identity.hostname, locale, _NOBODY, "/")
-    for _ in range(ROUNDS):
+    locale = {name: value for name, value in env.items() if name in ("LANG", "LC_ALL")}
+    plain = wire.Identity(os.uname().nodename, locale, _NOBODY, "/")
+    for args in rounds:
         yield wire.Quiesce()
         yield wire.Wake(time.time_ns(), os.urandom(32), plain)
-        answer = yield wire.Start(_HANDLE, command, None, deadline_ms=ROUND_MS_MAX)
+        answer = yield wire.Start(_HANDLE, wire.Command(shell, args, {}), None, deadline_ms=ROUND_MS_MAX)
         while isinstance(answer, wire.Following) or (isinstance(answer, wire.Output) and not answer.exit):
             answer = yield wire.ReadOutput(_HANDLE)
         yield wire.Close(_HANDLE, 0)
