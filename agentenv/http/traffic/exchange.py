@@ -1,0 +1,100 @@
+"""One request and its response, over bare ASGI. Both bodies move only as fast as their readers."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import trio
+
+from agentenv.http.traffic.request import Request, Scope
+from agentenv.http.traffic.tasks import alongside
+
+Receive = Callable[[], Awaitable[Mapping[str, Any]]]
+Send = Callable[[Any], Awaitable[None]]
+
+LINGER_SECONDS_MAX = 30  # Spent discarding the body of a request that has already been answered.
+LINGER_SILENCE_SECONDS = 1
+
+
+class Exchange(Request):
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        super().__init__(scope)
+        self.receive = receive
+        self.send = send
+        self.started = False  # The status can no longer change.
+        self._must_end_response = False
+        self._response = "websocket.http.response" if self.is_websocket else "http.response"
+        self._body_ended = trio.Event()
+        self._handling = trio.CancelScope()
+
+    async def serve(self, handle: Callable[["Exchange"], Awaitable[None]]) -> None:
+        """Run the handler, cancel it if the client hangs up, and end the response that it wrote."""
+        if self.is_websocket:
+            await handle(self)
+            await self._end_response()
+            return
+        async with alongside(self._watch_for_hang_up):
+            with self._handling:
+                await handle(self)
+                await self._linger()
+            if not self._handling.cancel_called:
+                await self._end_response()
+
+    # The request's body
+
+    async def read(self) -> bytes:
+        """The next piece, or nothing at the end. A hang-up is noticed only here, or once the end has been read."""
+        while not self._body_ended.is_set():
+            event = await self.receive()
+            if event["type"] == "http.disconnect":
+                self._handling.cancel()
+                await trio.sleep_forever()
+            if not event.get("more_body"):
+                self._body_ended.set()
+            if body := event.get("body"):
+                return bytes(body)
+        return b""
+
+    async def discard_body(self) -> None:
+        while await self.read():
+            pass
+
+    # The response
+
+    async def start(self, status: int, headers: Sequence[tuple[bytes, bytes]]) -> None:
+        self.started = self._must_end_response = True
+        await self.send({"type": f"{self._response}.start", "status": status, "headers": headers})
+
+    async def write(self, data: bytes) -> None:
+        """If this is cancelled, nothing was written."""
+        await self.send({"type": f"{self._response}.body", "body": data, "more_body": True})
+
+    async def reply_json(self, status: int, value: object) -> None:
+        body = msgspec.json.encode(value)
+        await self.start(status, [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))])
+        await self.write(body)
+
+    def abort(self) -> None:
+        """Leave the response without its end, which is all that can still tell the client that it is incomplete."""
+        self._must_end_response = False
+
+    async def _end_response(self) -> None:
+        if self._must_end_response:
+            await self.send({"type": f"{self._response}.body", "body": b"", "more_body": False})
+
+    async def _linger(self) -> None:
+        """Closing with a body unread resets the connection, and the client would never see why it was refused."""
+        if self._body_ended.is_set():
+            return
+        give_up_at = trio.current_time() + LINGER_SECONDS_MAX
+        with trio.move_on_after(LINGER_SILENCE_SECONDS) as patience:
+            while await self.read():
+                patience.deadline = min(trio.current_time() + LINGER_SILENCE_SECONDS, give_up_at)
+        self._body_ended.set()
+
+    async def _watch_for_hang_up(self) -> None:
+        # This also keeps hypercorn's queue empty: it cannot end a response while the queue is full.
+        await self._body_ended.wait()
+        while (await self.receive())["type"] != "http.disconnect":
+            pass
+        self._handling.cancel()

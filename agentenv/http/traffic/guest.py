@@ -1,0 +1,65 @@
+"""A request's way to its sandbox's agent."""
+
+from collections import deque
+from typing import TYPE_CHECKING
+
+from agentenv.errors import NotFound
+from agentenv.guest import wire
+from agentenv.http.traffic.failures import SandboxGone
+from agentenv.vmm.channel import Channel, Pending
+
+if TYPE_CHECKING:
+    from agentenv.actors.node import Node
+
+WINDOW_BYTES_MAX = 3 * wire.CHUNK_BYTES_MAX  # Enough that the guest never waits for the host.
+WINDOW_REQUESTS_MAX = 32
+
+
+class Guest:
+    def __init__(self, node: "Node", sandbox_id: str) -> None:
+        self._node = node
+        self.sandbox_id = sandbox_id
+        self.channel: Channel  # Once opened.
+
+    def is_running(self) -> bool:
+        sandbox = self._node.records.sandboxes.get(self.sandbox_id)
+        return sandbox is not None and sandbox.state == "running"
+
+    async def open(self) -> None:
+        """This wakes a sandbox that resumes on traffic, so tokens are checked first."""
+        try:
+            self.channel = await self._node.open_guest(self.sandbox_id)
+        except NotFound:
+            raise SandboxGone from None
+
+
+class Window:
+    """Requests sent ahead of their answers, so that the guest works while the host does. Failures show late."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._unanswered: deque[tuple[Pending[wire.Done] | Pending[wire.Entry], int]] = deque()
+        self._bytes = 0
+
+    async def add(self, pending: Pending[wire.Done] | Pending[wire.Entry], size: int = 0) -> None:
+        self._unanswered.append((pending, size))
+        self._bytes += size
+        while self._bytes >= WINDOW_BYTES_MAX or len(self._unanswered) >= WINDOW_REQUESTS_MAX:
+            await self._take_answer()
+
+    async def write(self, handle: wire.Handle, data: bytes) -> None:
+        for chunk in chunks(data):
+            await self.add(self._channel.ask(wire.Write(handle, chunk), wire.Done), len(chunk))
+
+    async def drain(self) -> None:
+        while self._unanswered:
+            await self._take_answer()
+
+    async def _take_answer(self) -> None:
+        pending, size = self._unanswered.popleft()
+        self._bytes -= size
+        await pending.answer()
+
+
+def chunks(data: bytes) -> list[bytes]:
+    return [data[start : start + wire.CHUNK_BYTES_MAX] for start in range(0, len(data), wire.CHUNK_BYTES_MAX)]
