@@ -10,7 +10,7 @@ import struct
 from pyroute2 import NFCTSocket
 
 from agentenv.net.matching import Addresses
-from agentenv.net.slot import GUEST_ADDRESS, GUEST_MAC, TAP_NAME, inside
+from agentenv.net.slot import GUEST_ADDRESS, GUEST_MAC, TAP_NAME, inside, sysctl
 
 _ETH_P_IP = 0x0800
 _SYN = 0x02
@@ -18,8 +18,9 @@ _SYN = 0x02
 
 def prod_connections_to(stopped: Addresses, net_fd: int) -> None:
     """Blocks."""
-    if not stopped:
-        return
+    with inside(net_fd):  # Listing even no connections walks the whole host's table.
+        if not stopped or int(sysctl("netfilter/nf_conntrack_count").read_text()) == 0:
+            return
     guest = (TAP_NAME, _ETH_P_IP, 0, 0, bytes.fromhex(GUEST_MAC.replace(":", "")))
     with inside(net_fd), NFCTSocket() as table, socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as tap:
         for entry in table.dump():

@@ -29,6 +29,7 @@ _NEXT_HOP = "169.254.0.25"  # Only a key for the neighbour entry: the host's end
 _RTNH_F_ONLINK = 4
 _WAYS = ("iifname", "oifname")
 
+_COUNTER = r"(?:counter packets \d+ bytes \d+ )?"  # iptables adds one when it restores a rule.
 _CHAIN = re.compile(r"^table (?P<table>\S+ \S+) \{|^\tchain (?P<chain>\S+) \{.*\n\s*(?P<hook>type .*)", re.MULTILINE)
 
 
@@ -37,11 +38,9 @@ class Host:
         self.name = "aenv" + hashlib.sha256(os.fsencode(home.resolve())).hexdigest()[:6]
         self._pool = ipaddress.IPv4Network(pool)
         self._walls = walls
-        self._comment = f'comment "{self.name}"'
 
     def set_up(self) -> None:
         nftables.run(host_table(self.name, self._walls))
-        self.repair()
         forwarding = sysctl("ipv4/ip_forward")
         if forwarding.read_text().strip() == "0":
             forwarding.write_text("1")
@@ -56,7 +55,7 @@ class Host:
         script = [] if f"table inet {self.name} " in listing else [host_table(self.name, self._walls)]
         for chain, drops in _forward_chains(listing):
             if drops and not self._passages(chain):
-                script += (f'add rule {chain} {way} "{self.name}*" accept {self._comment}' for way in _WAYS)
+                script += (f'add rule {chain} {way} "{self.name}*" accept' for way in _WAYS)
         if script:
             nftables.run("\n".join(script))
 
@@ -106,7 +105,9 @@ class Host:
 
     def _passages(self, chain: str) -> list[str]:
         """The handles of our rules in someone else's chain."""
-        return re.findall(rf"{self._comment} # handle (\d+)", nftables.run(f"list chain {chain}"))
+        return re.findall(
+            rf'ifname "{self.name}\*" {_COUNTER}accept # handle (\d+)', nftables.run(f"list chain {chain}")
+        )
 
 
 def _forward_chains(listing: str) -> Iterator[tuple[str, bool]]:

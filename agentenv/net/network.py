@@ -49,7 +49,7 @@ async def open_network(home: Path, config: NetworkConfig) -> AsyncIterator["Netw
 
 class Network:
     def __init__(self, home: Path, config: NetworkConfig) -> None:
-        """Blocks."""
+        """Blocks, to load the CA and set the host up."""
         authority = Authority(home / "secrets" / "egress-ca")
         self.ca_pem = authority.pem
         self._config = config
@@ -57,6 +57,7 @@ class Network:
         self._default_access = Access(Policy(), self._walls)
         self._interceptor = Interceptor(authority, config.egress.upstream_ca_file)
         self._host = Host(home, config.internal.veth_cidr, self._walls)
+        self._host.set_up()
         self._quota = Quota(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // DESCRIPTORS_PER_CONNECTION)
         self._maintenance = trio.CancelScope()
         # One at a time: the kernel locks links globally, and more threads would only take the GIL from the server.
@@ -78,7 +79,10 @@ class Network:
     async def serve(
         self, slot: Slot, policy: Policy, secrets: Secrets, *, task_status: trio.TaskStatus["Egress"]
     ) -> None:
-        """Install a policy, then serve the slot's DNS and proxy. When cancelled, the policy stays in force."""
+        """Install a policy, then serve the slot's DNS and proxy. When cancelled, the policy stays in force.
+
+        The slot must stay open until this returns.
+        """
 
         def access() -> Access:
             return egress.access
@@ -106,10 +110,10 @@ class Network:
         return await trio.to_thread.run_sync(self._install, slot, policy)
 
     async def maintain_host(self, *, task_status: trio.TaskStatus[None]) -> None:
-        """Set the host up, and repair it whenever its firewall changes, as when Docker starts after us."""
+        """Repair the host's firewall now and whenever it changes, as when Docker starts after us."""
         with self._maintenance, socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER) as changes:
             changes.bind((0, _NFTABLES_CHANGES))
-            await trio.to_thread.run_sync(self._host.set_up, limiter=self._host_thread)
+            await trio.to_thread.run_sync(self._host.repair, limiter=self._host_thread)
             task_status.started()
             while True:
                 await trio.lowlevel.wait_readable(changes)
@@ -137,7 +141,7 @@ class Network:
     def _install(self, slot: Slot, policy: Policy) -> Access:
         access = Access(policy.checked(), self._walls)
         if policy != slot.installed:
-            nftables.run(slot_table(access, self._config.egress.bandwidth_bytes_per_sec), slot.net_fd)
+            nftables.load(slot_table(access, self._config.egress.bandwidth_bytes_per_sec), slot.net_fd)
             slot.installed = policy
         return access
 

@@ -1,7 +1,8 @@
-"""nftables through its library, which spares each change a process and a wait."""
+"""Two ways into nftables. A script is one transaction in both, and both block."""
 
 import ctypes
 import functools
+import subprocess
 import threading
 
 import trio
@@ -10,36 +11,41 @@ from agentenv.errors import AgentEnvError
 from agentenv.net.slot import inside
 
 ERROR_CHARACTERS_MAX = 300
-_OUTPUT_HANDLES = 1 << 3
+_MISSING = "nftables is missing; install the package of that name"
 _library_in_use = threading.Lock()  # Its parser has global state.
-_links_cached = threading.Lock()  # So has its listing of links, which freeing any context clears. Only the host lists.
 
 
 class FirewallError(AgentEnvError):
-    """The kernel refused a script, and changed nothing."""
+    """The script was refused, and changed nothing."""
 
 
-def run(script: str, net_fd: int | None = None) -> str:
-    """Run a script as one transaction, here or in another namespace, and return what it lists. Blocks."""
+def run(script: str) -> str:
+    """Run `nft` and return what it lists. Listing others' rules loads iptables plug-ins: best kept out of process."""
+    try:
+        done = subprocess.run(["nft", "--handle", "--file", "-"], input=script, capture_output=True, text=True)
+    except FileNotFoundError:
+        raise FirewallError(_MISSING) from None
+    if done.returncode:
+        raise _refused(done.stderr)
+    return done.stdout
+
+
+def load(script: str, net_fd: int) -> None:
+    """Change a slot's rules through the library, which spares a create the process and its wait."""
     library = _library()
-    with _links_cached if net_fd is None else inside(net_fd), _library_in_use:
+    with _library_in_use, inside(net_fd):
         context = ctypes.c_void_p(library.nft_ctx_new(0))
-        library.nft_ctx_output_set_flags(context, _OUTPUT_HANDLES)
-        library.nft_ctx_buffer_output(context)
         library.nft_ctx_buffer_error(context)
         failed = library.nft_run_cmd_from_buffer(context, script.encode())
-        output: str = library.nft_ctx_get_output_buffer(context).decode(errors="replace")
-        error: str = library.nft_ctx_get_error_buffer(context).decode(errors="replace")
+        error = library.nft_ctx_get_error_buffer(context).decode(errors="replace")
     # Closing the context's socket waits out an RCU grace period, many times longer than the work itself.
-    trio.lowlevel.start_thread_soon(lambda: _free(context), lambda _: None)
+    trio.lowlevel.start_thread_soon(lambda: library.nft_ctx_free(context), lambda _: None)
     if failed:
-        raise FirewallError(f"nftables refused our rules: {error[:ERROR_CHARACTERS_MAX]}")
-    return output
+        raise _refused(error)
 
 
-def _free(context: ctypes.c_void_p) -> None:
-    with _links_cached:
-        _library().nft_ctx_free(context)
+def _refused(error: str) -> FirewallError:
+    return FirewallError(f"nftables refused our rules: {error[:ERROR_CHARACTERS_MAX]}")
 
 
 @functools.cache
@@ -47,8 +53,7 @@ def _library() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL("libnftables.so.1")
     except OSError:
-        raise FirewallError("libnftables is missing; install the package libnftables1") from None
+        raise FirewallError(_MISSING) from None
     library.nft_ctx_new.restype = ctypes.c_void_p
-    library.nft_ctx_get_output_buffer.restype = ctypes.c_char_p
     library.nft_ctx_get_error_buffer.restype = ctypes.c_char_p
     return library

@@ -205,12 +205,12 @@ async def test_no_policy_opens_the_host_or_a_private_range(sandbox, internet: In
 
 async def test_link_local_and_ipv6_are_closed_in_both_tables(sandbox) -> None:
     async with sandbox(Policy(allow_out=("169.254.0.0/16", "::/0"))) as box:
-        for net_fd in (box.slot.net_fd, None):
-            rules = nftables.run("list ruleset", net_fd)
+        with inside(box.slot.net_fd):
+            slot_rules = nftables.run("list ruleset")
+            assert "inet6" not in ip("address show")
+        for rules in (slot_rules, nftables.run("list ruleset")):
             assert "169.254.0.0/16" in next(line for line in rules.split("# handle") if "10.0.0.0/8" in line)
             assert "meta nfproto != ipv4 drop" in rules
-        with inside(box.slot.net_fd):
-            assert ip("address show").count("inet6") == 0
 
 
 async def test_the_operator_opens_ranges_and_ports(sandbox, internet: Internet) -> None:
@@ -527,7 +527,7 @@ async def test_we_work_beside_a_forward_policy_of_drop_and_leave_no_trace(tmp_pa
     dropping = "table ip filter { chain FORWARD { type filter hook forward priority 0; policy drop; }; }"
 
     async def until_repaired() -> None:
-        while nftables.run("list ruleset").count('comment "aenv') != 2:  # noqa: ASYNC110
+        while nftables.run("list chain ip filter FORWARD").count("aenv") != 2:  # noqa: ASYNC110
             await trio.sleep(0.05)
 
     nftables.run(dropping)
