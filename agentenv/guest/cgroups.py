@@ -45,6 +45,10 @@ class Cgroup:
     def is_empty(self) -> bool:
         return b"populated 0" in os.pread(self.events, 256, 0)
 
+    def is_like_new(self) -> bool:
+        """Some kernels kill whatever is spawned into a cgroup once killed, and one with children may refuse it."""
+        return not (self.killed or self.ran_out_of_memory() or os.fstat(self.fd).st_nlink > 2)
+
     def remove(self) -> None:
         for fd in (self.fd, self.events, self._memory_events):
             os.close(fd)
@@ -111,8 +115,7 @@ class Cgroups:
             self._loop.watch(cgroup.events, EPOLLPRI, partial(self.give_back, cgroup))
             return
         self._loop.unwatch(cgroup.events)
-        # Some kernels kill whatever is spawned into a cgroup that was once killed.
-        if cgroup.killed or cgroup.ran_out_of_memory() or len(self._spares) >= SPARES_MAX:
-            cgroup.remove()
-        else:
+        if len(self._spares) < SPARES_MAX and cgroup.is_like_new():
             self._spares.append(cgroup)
+        else:
+            cgroup.remove()

@@ -104,10 +104,10 @@ def test_the_agent_loads_nothing_from_the_users_root_and_survives_signals(guest)
 
 
 def test_an_idle_agent_never_wakes(guest):
-    guest.run("true", deadline_ms=600)
+    guest.run("true", deadline_ms=700)  # Its timer would fire between the two samples.
     switches = "grep ^voluntary /proc/1/status"
-    before, after = guest.shell(f"sleep 0.2; a=$({switches}); sleep 0.7; echo $a; {switches}").split()[1::2]
-    assert int(after) - int(before) <= 2  # For the first line of output.
+    before, after = guest.shell(f"sleep 0.3; echo $({switches}; sleep 0.7; {switches})").split()[1::2]
+    assert after == before
 
 
 def test_usage_follows_the_guest(guest):
@@ -234,6 +234,12 @@ def test_a_daemon_outlives_its_command_and_is_reaped(guest):
 def test_running_out_of_memory_fails_only_that_command(guest):
     assert guest.run("dd if=/dev/zero of=/dev/null bs=600M count=1").exit.cause == "out_of_memory"
     assert guest.run("exit 1").exit == wire.Exit(1)
+
+
+def test_a_cgroup_that_a_command_has_divided_is_not_reused(guest):
+    enter = "cd /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)"
+    guest.shell(f"{enter}; mkdir in; echo $$ >in/cgroup.procs; echo +memory >cgroup.subtree_control", user="root")
+    assert guest.shell("echo fine") == "fine"
 
 
 def test_a_command_at_its_process_limit_leaves_room_for_the_next(guest):
