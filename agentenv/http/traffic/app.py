@@ -1,8 +1,8 @@
 """The ASGI application: finds a request's sandbox, hands the request on, and words what went wrong."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from agentenv.actors.node import Node
 from agentenv.errors import AgentEnvError, Unauthenticated
 from agentenv.http.traffic import access, failures
 from agentenv.http.traffic.envd import Envd
@@ -14,12 +14,9 @@ from agentenv.http.traffic.routing import ENVD_PORT, Route, Router
 from agentenv.http.traffic.tasks import map_in_turns
 from agentenv.model import Sandbox
 
-if TYPE_CHECKING:
-    from agentenv.actors.node import Node
-
 
 class Traffic:
-    def __init__(self, node: "Node", domains: Sequence[str]) -> None:
+    def __init__(self, node: Node, domains: Sequence[str]) -> None:
         self._node = node
         self._router = Router(domains)
         self._envd = Envd()

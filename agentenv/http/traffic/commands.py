@@ -1,5 +1,6 @@
 """envd's process service: commands and terminals."""
 
+# mypy does not see that a struct inherits `frozen`.
 # mypy: disable-error-code="misc"
 
 import signal
@@ -100,7 +101,7 @@ def methods(bookmarks: Bookmarks) -> dict[str, Method]:
     }
 
 
-async def _start(call: Call, bookmarks: Bookmarks) -> bytes:
+async def _start(call: Call, bookmarks: Bookmarks) -> None:
     request = await call.request(StartRequest)
     config = request.process
     if not config or not config.cmd:
@@ -109,16 +110,16 @@ async def _start(call: Call, bookmarks: Bookmarks) -> bytes:
     terminal = request.pty.terminal if request.pty else None
     follower = Follower(call, bookmarks)
     deadline_ms = call.take_over_deadline()  # The guest keeps it, so that it holds with no client and no server.
-    return await follower.stream(wire.Start(follower.handle, command, call.user, request.stdin, terminal, deadline_ms))
+    await follower.stream(wire.Start(follower.handle, command, call.user, request.stdin, terminal, deadline_ms))
 
 
-async def _connect(call: Call, bookmarks: Bookmarks) -> bytes:
+async def _connect(call: Call, bookmarks: Bookmarks) -> None:
     process = (await call.request(AboutProcess)).selected
     offset = call.exchange.number(OFFSET_HEADER)
     if offset is None:
         offset = bookmarks.take(call.guest.sandbox_id, process)
     follower = Follower(call, bookmarks)
-    return await follower.stream(wire.Follow(follower.handle, process, offset))
+    await follower.stream(wire.Follow(follower.handle, process, offset))
 
 
 async def _list(call: Call) -> object:
@@ -141,7 +142,7 @@ async def _send_input(call: Call) -> object:
     return {}
 
 
-async def _stream_input(call: Call) -> bytes:
+async def _stream_input(call: Call) -> None:
     process = None
     while request := await call.next_request(StreamInputRequest):
         if request.start:
@@ -150,7 +151,7 @@ async def _stream_input(call: Call) -> bytes:
             if process is None:
                 raise Invalid("input came before the start message that names its process")
             await _feed(call, process, request.data.input)
-    return connect.frame({})
+    await call.finish(connect.frame({}))
 
 
 async def _feed(call: Call, process: int | str, given: Input) -> None:

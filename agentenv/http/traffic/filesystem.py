@@ -1,5 +1,6 @@
 """envd's filesystem service: everything about files but their contents."""
 
+# mypy does not see that a struct inherits `frozen`.
 # mypy: disable-error-code="misc"
 
 import posixpath

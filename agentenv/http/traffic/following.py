@@ -37,8 +37,8 @@ class Follower:
         self._asked: Pending[wire.Output] | None = None
         self.handle = call.guest.channel.new_handle()
 
-    async def stream(self, opening: wire.Start | wire.Follow) -> bytes:
-        """Send events up to the last ones, which are returned. Cancelling leaves the command running."""
+    async def stream(self, opening: wire.Start | wire.Follow) -> None:
+        """Send events until the command ends. Cancelling leaves the command running."""
         try:
             following = await self._open(opening)
             self._pid, self._offset = following.pid, following.offset
@@ -48,8 +48,9 @@ class Follower:
                 answer = await self._next_output(following.pid)
                 frames, offset = output.output_frames(answer, self._offset)
                 if answer.exit and not (answer.exit.cause == "deadline" and isinstance(opening, wire.Start)):
+                    await self._call.finish(frames + output.end_frame(answer.exit))
                     self._offset = offset
-                    return frames + output.end_frame(answer.exit)
+                    return
                 await self._call.send(frames)
                 self._offset = offset
                 if answer.exit:

@@ -1,22 +1,19 @@
 """A request's way to its sandbox's agent."""
 
 from collections import deque
-from typing import TYPE_CHECKING
 
+from agentenv.actors.node import Node
 from agentenv.errors import NotFound
 from agentenv.guest import wire
 from agentenv.http.traffic.failures import SandboxGone
 from agentenv.vmm.channel import Channel, Pending
-
-if TYPE_CHECKING:
-    from agentenv.actors.node import Node
 
 WINDOW_BYTES_MAX = 3 * wire.CHUNK_BYTES_MAX  # Enough that the guest never waits for the host.
 WINDOW_REQUESTS_MAX = 32
 
 
 class Guest:
-    def __init__(self, node: "Node", sandbox_id: str) -> None:
+    def __init__(self, node: Node, sandbox_id: str) -> None:
         self._node = node
         self.sandbox_id = sandbox_id
         self.channel: Channel  # Once opened.

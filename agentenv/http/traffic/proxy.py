@@ -15,6 +15,7 @@ from agentenv.http.traffic.request import Headers
 from agentenv.http.traffic.routing import Route
 from agentenv.http.traffic.tasks import alongside
 from agentenv.model import Sandbox
+from agentenv.tasks import within
 from agentenv.vmm.channel import Channel
 
 HEAD_BYTES_MAX = 64 * 1024
@@ -113,14 +114,13 @@ async def _send_body(exchange: Exchange, upstream: Upstream, first: bytes) -> No
 
 
 async def _forward_websocket(exchange: Exchange, upstream: Upstream, target: bytes, headers: Headers) -> None:
-    with trio.move_on_after(HANDSHAKE_SECONDS_MAX) as handshake:
+    too_slow = DeadlineExceeded(f"the WebSocket handshake took over {HANDSHAKE_SECONDS_MAX} seconds")
+    with within(HANDSHAKE_SECONDS_MAX, lambda: too_slow):
         await upstream.send_head("GET", target, [*headers, *websocket.upgrade_headers()])
         await upstream.send(h11.EndOfMessage())
         head = await upstream.receive_head()
         if head.status_code != 101:
             await upstream.relay_response(head, exchange)
             return
-    if handshake.cancelled_caught:
-        raise DeadlineExceeded(f"the WebSocket handshake took over {HANDSHAKE_SECONDS_MAX} seconds")
     relay = websocket.Relay(exchange, upstream.stream, upstream.http.trailing_data[0])
     await relay.run(forwarding.response_headers(head.headers))

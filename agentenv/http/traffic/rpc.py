@@ -23,7 +23,7 @@ _UNARY, _STREAMING = "application/json", "application/connect+json"
 
 
 class Method(NamedTuple):
-    """A unary handler returns its reply. A streaming one returns its last frames, which go out with the trailer."""
+    """A unary handler returns its reply. A streaming one uses `send`, and then `finish` or an error."""
 
     handle: Callable[["Call"], Awaitable[object]]
     streams: bool = False
@@ -33,7 +33,6 @@ class Call:
     def __init__(self, exchange: Exchange, guest: Guest, method: Method) -> None:
         self.exchange = exchange
         self.guest = guest
-        self.reply_headers = [(b"content-type", _STREAMING.encode())]
         self._method = method
         self._received = bytearray()
         self._timeout_ms = exchange.number(b"connect-timeout-ms") or None
@@ -53,10 +52,7 @@ class Call:
             else:
                 await self.exchange.reply_json(failures.connect_status(error), described)
         else:
-            if self._method.streams:
-                assert isinstance(reply, bytes)
-                await self.send(reply + connect.end_frame())
-            else:
+            if not self._method.streams:
                 await self.exchange.reply_json(200, reply)
 
     async def _handle(self) -> object:
@@ -109,8 +105,13 @@ class Call:
     async def send(self, frames: bytes) -> None:
         if not self.exchange.started:
             with trio.CancelScope(shield=True):  # The deadline must not leave the trailer without a head.
-                await self.exchange.start(200, self.reply_headers)
+                await self.exchange.start(200, [(b"content-type", _STREAMING.encode())])
         await self.exchange.write(frames)
+
+    async def finish(self, frames: bytes) -> None:
+        """The last messages and the trailer go in one write, which wakes the client once."""
+        self._deadline.deadline = math.inf
+        await self.send(frames + connect.end_frame())
 
     async def wait(self, pending: Pending[A], keepalive: bytes) -> A:
         """Wait for the guest, sending that frame whenever the stream has been idle for long."""

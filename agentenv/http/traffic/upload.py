@@ -16,6 +16,7 @@ from agentenv.http.traffic.exchange import Exchange
 from agentenv.http.traffic.failures import Stalled, WrongMediaType
 from agentenv.http.traffic.guest import WINDOW_REQUESTS_MAX, Window
 from agentenv.http.traffic.multipart import FileStart, Form
+from agentenv.tasks import within
 from agentenv.vmm.channel import Channel, Pending
 
 REPLY_BYTES_MAX = 16 * 1024 * 1024  # It lists every file: about 150,000 usual ones.
@@ -158,9 +159,8 @@ def _body(exchange: Exchange) -> Read:
 
 
 async def _read_in_time(exchange: Exchange) -> bytes:
-    with trio.move_on_after(SILENCE_SECONDS_MAX):
+    with within(SILENCE_SECONDS_MAX, lambda: Stalled(f"the upload sent nothing for {SILENCE_SECONDS_MAX} seconds")):
         return await exchange.read()
-    raise Stalled(f"the upload sent nothing for {SILENCE_SECONDS_MAX} seconds")
 
 
 def _metadata(exchange: Exchange) -> dict[str, str]:

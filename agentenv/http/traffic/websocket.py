@@ -17,10 +17,10 @@ from agentenv.http.traffic.tasks import alongside
 
 MESSAGE_BYTES_MAX = 16 * 1024 * 1024
 WRITE_SECONDS_MAX = 300  # For the guest to take a message. Until then a hang-up goes unseen.
-CLOSE_SECONDS_MAX = 2  # For the client to answer a close.
+CLOSE_SILENCE_SECONDS = 2  # For the client to answer a close.
 
 _PROTOCOL_HEADER = b"sec-websocket-protocol"
-_BROKEN = (trio.BrokenResourceError, trio.TooSlowError, AgentEnvError)
+_BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 
 def upgrade_headers() -> Headers:
@@ -39,6 +39,7 @@ class Relay:
         self._frames = Connection(ConnectionType.CLIENT, trailing_data=received)
         self._sending = trio.Lock()
         self._client_present = trio.CancelScope()
+        self._client_spoke = True
 
     async def run(self, headers: Headers) -> None:
         """Accept the client with the guest's headers, and relay until either side closes."""
@@ -51,14 +52,17 @@ class Relay:
             with self._client_present:
                 try:
                     close = await self._relay_to_client()
-                except _BROKEN:
+                except (*_BROKEN, AgentEnvError):
                     close = CloseConnection(CloseReason.INTERNAL_ERROR, "the connection to the sandbox ended")
                 await self._client.send({"type": "websocket.close", "code": close.code, "reason": close.reason})
                 await self._send(close)
-                await trio.sleep(CLOSE_SECONDS_MAX)
+                while self._client_spoke:  # Hypercorn never frees a connection that has messages left in its queue.
+                    self._client_spoke = False
+                    await trio.sleep(CLOSE_SILENCE_SECONDS)
 
     async def _relay_to_guest(self) -> None:
         while (event := await self._client.receive())["type"] != "websocket.disconnect":
+            self._client_spoke = True
             if event.get("bytes") is not None:
                 await self._send(BytesMessage(event["bytes"]))
             elif event.get("text") is not None:
@@ -90,10 +94,13 @@ class Relay:
             self._frames.receive_data(bytes(data))
 
     async def _send(self, event: Event) -> None:
-        """A failure is left for the reading side to find."""
+        """A failure is left for the reading side to find, after what the guest has already sent."""
         closing = self._frames.state is ConnectionState.REMOTE_CLOSING and isinstance(event, CloseConnection)
         if self._frames.state is ConnectionState.OPEN or closing:
             data = self._frames.send(event)
-            with suppress(*_BROKEN), trio.fail_after(WRITE_SECONDS_MAX):
-                async with self._sending:
-                    await self._guest.send_all(data)
+            try:
+                with suppress(*_BROKEN), trio.fail_after(WRITE_SECONDS_MAX):
+                    async with self._sending:
+                        await self._guest.send_all(data)
+            except (trio.TooSlowError, AgentEnvError):  # To carry on would leave a hole in the stream.
+                await trio.aclose_forcefully(self._guest)
