@@ -42,6 +42,10 @@ class Busy(AgentEnvError):
     status = 429
 
 
+class OverQuota(Busy):
+    pass
+
+
 class Unavailable(AgentEnvError):
     """A part of the server is restarting or too slow. Trying again should work."""
 

@@ -81,3 +81,10 @@ def sole_use(directory: Path) -> Iterator[None]:
         except BlockingIOError:
             raise Conflict(f"another server is using {directory}; stop it, or give this one its own") from None
         yield
+
+
+def read_or_create(path: Path, content: str) -> str:
+    """A one-line secret, which is made if the file does not exist."""
+    if not path.exists():
+        write_durably(path, f"{content}\n".encode())
+    return path.read_text(encoding="utf-8-sig").strip()

@@ -5,7 +5,7 @@ These types are stored. A new field needs a default; any other change needs a ne
 
 import base64
 import os
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -14,28 +14,47 @@ from agentenv.net.policy import Policy
 LayerId = str
 Stack = tuple[LayerId, ...]  # Bottom first.
 Accelerator = Literal["kvm", "tcg"]
+Cpus = Annotated[int, Meta(ge=1, le=64)]
+MemoryMib = Annotated[int, Meta(ge=128, le=1 << 20)]
+DiskMib = Annotated[int, Meta(ge=64, le=1 << 23)]
 
 DEFAULT_TEAM = "default"
 DEFAULT_TAG = "default"
 
 
-def new_id() -> str:
+def new_id(random_bytes: bytes | None = None) -> str:
     """20 of `[a-z2-7]`: it fits a host name, and it cannot be guessed, since knowing one opens public ports."""
-    return base64.b32encode(os.urandom(15)).decode().lower()[:20]
+    return base64.b32encode(random_bytes or os.urandom(15)).decode().lower()[:20]
 
 
 class Machine(Struct, frozen=True):
-    cpus: Annotated[int, Meta(ge=1, le=64)]
-    memory_mib: Annotated[int, Meta(ge=128)]
-    disk_mib: Annotated[int, Meta(ge=64)]
+    cpus: Cpus
+    memory_mib: MemoryMib
+    disk_mib: DiskMib
 
 
 class Context(Struct, frozen=True):
-    """What commands get unless they say otherwise."""
+    """What commands get unless they say otherwise, and what else their image said."""
 
     user: str = "root"
     workdir: str | None = None
     env: dict[str, str] = {}
+    entrypoint: tuple[str, ...] = ()
+    cmd: tuple[str, ...] = ()
+    ports: tuple[str, ...] = ()
+    volumes: tuple[str, ...] = ()
+    labels: dict[str, str] = {}
+
+
+class Drive(Struct, frozen=True):
+    """A disk beside the root."""
+
+    id: str
+    mount_path: str
+    sub_path: str  # The directory of the disk that appears there.
+    read_only: bool
+    size_mib: int
+    stack: Stack
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
@@ -50,12 +69,18 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     machine: Machine
     context: Context
     disk: Stack
+    drives: tuple[Drive, ...] = ()
     memory: Stack = ()
     device_state: LayerId | None = None  # Not a layer in form, but kept, synced and published like one.
+    extension_params: dict[str, Any] = {}
+
+    @property
+    def disks(self) -> tuple[Stack, ...]:
+        return (self.disk, *(drive.stack for drive in self.drives))
 
     @property
     def layers(self) -> Stack:
-        return self.disk + self.memory + ((self.device_state,) if self.device_state else ())
+        return sum(self.disks, self.memory + ((self.device_state,) if self.device_state else ()))
 
 
 class Template(Struct, frozen=True, kw_only=True):
@@ -71,20 +96,23 @@ class Template(Struct, frozen=True, kw_only=True):
 
 
 State = Literal["starting", "running", "paused", "ended"]
-Event = Literal["started", "pause", "resume", "capture", "update", "end"]
+Event = Literal["started", "pause", "resume", "capture", "update", "retain", "end"]
 
 # A sandbox's actor takes requests one at a time, so none ever sees a move half made: a kill that arrives during a
 # pause ends the paused sandbox.
 TRANSITIONS: dict[State, dict[Event, State]] = {
     "starting": {"started": "running", "end": "ended"},
-    "running": {"pause": "paused", "capture": "running", "update": "running", "end": "ended"},
-    "paused": {"resume": "running", "end": "ended"},
+    "running": {"pause": "paused", "capture": "running", "update": "running", "retain": "running", "end": "ended"},
+    "paused": {"resume": "running", "retain": "paused", "end": "ended"},
     "ended": {},
 }
 
 
+Reason = Literal["killed", "deadline", "retention", "guest_shutdown", "host_fault"]
+
+
 class Ending(Struct, frozen=True):
-    reason: Literal["killed", "deadline", "guest_shutdown", "host_fault"]
+    reason: Reason
     message: str
     at: float
 
@@ -93,6 +121,7 @@ class Lifecycle(Struct, frozen=True):
     on_timeout: Literal["pause", "kill"] = "pause"
     keep_memory: bool = True  # In a pause at the deadline.
     auto_resume: bool = False
+    paused_seconds_max: int | None = None  # Then a paused sandbox is ended.
 
 
 class Ingress(Struct, frozen=True):
@@ -111,14 +140,25 @@ class Settings(Struct, frozen=True, kw_only=True):
     lifecycle: Lifecycle = Lifecycle()
     egress: Policy = Policy()
     ingress: Ingress = Ingress()
+    extension_params: dict[str, Any] = {}
 
 
 class VmRecord(Struct, frozen=True):
-    """Enough to find a VM again. Its id also names its disk device, sockets and cgroup."""
+    """Enough to find a VM again. Its id also names its devices, sockets and cgroup."""
 
     id: str
     pid: int
     mapped: Stack  # The memory layers that it maps.
+    disks: int = 1
+
+    @property
+    def devices(self) -> list[str]:
+        return [f"{self.id}{index or ''}" for index in range(self.disks)]
+
+
+class Happening(Struct, frozen=True, array_like=True):
+    at: float
+    what: str
 
 
 class Sandbox(Struct, frozen=True, kw_only=True):
@@ -130,7 +170,14 @@ class Sandbox(Struct, frozen=True, kw_only=True):
     traffic_token: str
     started_at: float
     timeout_seconds: float  # The length of its last lease of life.
-    deadline: float
+    deadline: float  # For a paused one, when it was paused.
     snapshot: Snapshot  # What a paused sandbox resumes from. For a running one, only what its next capture builds on.
     vm: VmRecord | None = None  # A paused sandbox keeps its VM, frozen, for a short while.
+    unresponsive_at_pause: bool = False  # Its deadline came while its agent did not answer, so only its disk is kept.
+    instance: str = ""  # New each time that it starts or resumes.
+    history: tuple[Happening, ...] = ()  # Its latest moves.
     ending: Ending | None = None
+
+    def is_past_retention(self, now: float) -> bool:
+        seconds = self.settings.lifecycle.paused_seconds_max
+        return self.state == "paused" and seconds is not None and now > self.deadline + seconds

@@ -56,7 +56,7 @@ async def bare_vm(captured=None):
             opened(captured / "memory" if captured else os.devnull) as memory_fd,
         ):
             memory = qemu.MemoryFile(memory_fd, 0) if captured else None
-            hardware = qemu.Hardware(MACHINE, "tcg", memory, disk_fd, slot.net_fd, slot.tap_fd)
+            hardware = qemu.Hardware(MACHINE, "tcg", memory, [disk_fd], slot.net_fd, slot.tap_fd)
             pid = qemu.spawn(jail, "bare", directory / "sockets", hardware, console_fd)
         vm = BareVm(qemu.Qemu(pid, directory / "sockets"), directory, console_fd)
         try:

@@ -1,7 +1,11 @@
 """What tests and benchmarks build once and keep in `.cache`. Only the Debian trees need the network."""
 
 import fcntl
+import hashlib
 import os
+import shutil
+import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -35,3 +39,38 @@ def base_disk(size_mib):
             with creating(disk) as scratch:
                 base_image.make_disk(tree, scratch, size_mib)
         return disk
+
+
+def only_base(config):
+    """The other stock templates take minutes to build, so a test that wants them says so."""
+    return config if "[templates]" in config else f"{config}\n[templates]\ncode_interpreter = false\n"
+
+
+def prepared_store(name="base", config="", sources=()):
+    """A snapshot repository as `aenv-server --setup-only` makes it, which is made again when its sources change."""
+    sources = [*(ROOT / "agentenv/vmm" / file for file in ("qemu.py", "base_image.py")), *sources]
+    digest = hashlib.sha256((kit.recipe() + config).encode() + b"".join(path.read_bytes() for path in sources))
+    home = CACHE / f"store-{name}-{digest.hexdigest()[:12]}"
+    with building(f"store-{name}"):
+        if not home.exists():
+            for stale in sorted(CACHE.glob(f"store-{name}-*"), key=os.path.getmtime)[:-2]:
+                shutil.rmtree(stale)
+            with creating(home) as scratch:
+                scratch.mkdir()
+                (scratch / "aenv.toml").write_text(only_base(config))
+                variables = {"AENV_HOME_PATH": str(scratch), "AENV_DEPS_PATH": str(DEPS)}
+                server = [sys.executable, "-m", "agentenv.server", "--config", scratch / "aenv.toml", "--setup-only"]
+                subprocess.run(["unshare", "--net", *server], cwd=ROOT, env=os.environ | variables, check=True)
+    return home / "snapshot-store"
+
+
+def download():
+    """The one step that needs the network."""
+    with building("download"):
+        kit.download(DEPS)
+        base_image.base_tree(DEPS)
+
+
+if __name__ == "__main__":
+    download()
+    prepared_store()

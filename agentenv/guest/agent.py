@@ -80,12 +80,13 @@ class Agent:
         self._sandbox.processes.cgroups.freeze()
         if request.flush_disk:
             self._machine.flush_disk()
+        self._machine.note_quiet()
         reply(DONE)
         self._link.go_quiet()
 
     def _wake(self, request: wire.Wake, _: Reply) -> wire.Done:
         self._link.speak_again()
-        self._machine.refresh(request.unix_ns, request.seed)
+        self._machine.refresh(request)
         if request.identity:
             self._sandbox.hostname.set(request.identity.hostname)
             self._sandbox.identity = request.identity

@@ -16,11 +16,17 @@ class Machine:
     def __init__(self) -> None:
         self._random = os.open("/dev/urandom", os.O_WRONLY)
         self._root = os.open("/", os.O_RDONLY | os.O_DIRECTORY)
+        self._quiet_at_ns = 0
 
-    def refresh(self, unix_ns: int, seed: bytes) -> None:
+    def note_quiet(self) -> None:
+        self._quiet_at_ns = time.monotonic_ns()
+
+    def refresh(self, wake: wire.Wake) -> None:
         """A restored guest has the time of its capture, and would draw the same random bytes as its siblings."""
-        time.clock_settime_ns(time.CLOCK_REALTIME, unix_ns)
-        fcntl.ioctl(self._random, _RNDADDENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed)
+        if wake.unix_ns is not None:
+            waited_ns = time.monotonic_ns() - self._quiet_at_ns if wake.since_quiet else 0
+            time.clock_settime_ns(time.CLOCK_REALTIME, wake.unix_ns + waited_ns)
+        fcntl.ioctl(self._random, _RNDADDENTROPY, struct.pack("ii", 8 * len(wake.seed), len(wake.seed)) + wake.seed)
         fcntl.ioctl(self._random, _RNDRESEEDCRNG)
 
     def flush_disk(self) -> None:

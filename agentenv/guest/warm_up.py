@@ -90,7 +90,7 @@ def _script(env: dict[str, str]) -> Script:
     plain = wire.Identity(os.uname().nodename, locale, _NOBODY, "/")
     for args in rounds:
         yield wire.Quiesce()
-        yield wire.Wake(time.time_ns(), os.urandom(32), plain)
+        yield wire.Wake(time.time_ns(), os.urandom(32), plain, since_quiet=True)
         answer = yield wire.Start(_HANDLE, wire.Command(shell, args, {}), None, deadline_ms=ROUND_MS_MAX)
         while isinstance(answer, wire.Following) or (isinstance(answer, wire.Output) and not answer.exit):
             answer = yield wire.ReadOutput(_HANDLE)

@@ -160,6 +160,14 @@ class Quiesce(Message, tag=21):
     flush_disk: bool = False  # Also make the disk whole by itself, for a snapshot without memory.
 
 
+class Mount(Message):
+    """The n-th of these is the disk with the serial number `disk<n>`, counting from 1."""
+
+    path: str
+    sub_path: str
+    read_only: bool
+
+
 class Identity(Message):
     """Who this guest is from now on."""
 
@@ -167,14 +175,19 @@ class Identity(Message):
     env: dict[str, str]  # The template's and the sandbox's variables.
     user: str  # For requests that name none.
     workdir: str | None
+    mounts: list[Mount] = []  # Made once, after a boot.
+    trusted_ca: bytes = b""  # A certificate that the guest's programs should trust, in PEM.
 
 
 class Wake(Message, tag=22):
     """Set the clock, reseed the kernel, take the identity, and only then thaw the user's processes. Done."""
 
-    unix_ns: int
+    unix_ns: int | None  # None leaves the clock alone.
     seed: bytes
     identity: Identity | None = None
+    # Then `unix_ns` is when the VM, stopped since Quiesce, ran again. The agent adds the time that it has run since,
+    # so the clock is right however long a busy host has kept this request waiting.
+    since_quiet: bool = False
 
 
 class WarmUp(Message, tag=23):

@@ -38,6 +38,12 @@ class Slot:
     tap_fd: int | None  # None when adopted: the VMM already has it.
     installed: Policy | None = field(default=None, repr=False)  # What its firewall holds, if we know.
 
+    def close_tap(self) -> None:
+        """Once a VMM has the tap. Whoever closes it last waits some 30 ms for the kernel, and that had better be it."""
+        if self.tap_fd is not None:
+            os.close(self.tap_fd)
+            self.tap_fd = None
+
     def close(self) -> None:
         """Drop our handles. Blocks while the kernel removes the tap, unless a VMM still has it."""
         for fd in (self.net_fd, self.tap_fd):

@@ -211,10 +211,10 @@ def merge(layers: Sequence[Path], target: Path) -> None:
         writer.seal(Index.of(index.start, index.end, sources).joined())
 
 
-def stored_bytes(layer: Path) -> int:
-    """The size of a layer's live data: no zero extents, overwritten sectors or index."""
-    with open_layers([layer]) as (opened,):
-        stored = opened.index.stored()
+def stored_bytes(*stack: Path) -> int:
+    """The size of the live data in a layer or a stack: no zero extents, overwritten sectors or index."""
+    with open_layers(stack) as opened:
+        stored = stacked_index(opened).stored()
         return int((stored.end - stored.start).sum()) * SECTOR_BYTES
 
 

@@ -68,6 +68,11 @@ class Channel:
         self._skipped_bytes = 0
         self._marker_found = trio.Event()
         self.closed: str | None = None  # Why.
+        self.breached = False  # It was closed on the guest, whose VM may well be running.
+
+    @property
+    def quiet(self) -> bool:
+        return self._held is not None
 
     # Requests
 
@@ -117,9 +122,13 @@ class Channel:
         self._held = []
         return quiet
 
-    def wake(self, identity: wire.Identity | None = None) -> Pending[wire.Done]:
+    def wake(
+        self, identity: wire.Identity | None = None, *, continued_ns: int | None = None, set_clock: bool = True
+    ) -> Pending[wire.Done]:
+        """`continued_ns` is when the VM, stopped right after it went quiet, ran again."""
+        unix_ns = (continued_ns or time.time_ns()) if set_clock else None
         held, self._held = self._held or [], None
-        awake = self._ask(wire.Wake(time.time_ns(), os.urandom(32), identity), wire.Done)
+        awake = self._ask(wire.Wake(unix_ns, os.urandom(32), identity, continued_ns is not None), wire.Done)
         for encoded in held:
             self._unsent_bytes -= len(encoded)
             self._send(encoded)
@@ -192,6 +201,7 @@ class Channel:
                     while answer := self._decoder.take():
                         self._deliver(*answer)
         except wire.WireError as error:
+            self.breached = True
             self.close(f"the sandbox's agent broke the protocol: {error}")
         except (OSError, trio.ClosedResourceError):
             pass

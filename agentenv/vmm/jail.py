@@ -10,8 +10,8 @@ QEMU then adds its seccomp filter. No mount or namespace has a name on the host,
 """
 
 import os
-import shutil
 import stat
+import subprocess
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -42,14 +42,17 @@ class Jail:
             "nsenter", f"--mount={own_fds}/{self._mounts_fd}", f"--net={own_fds}/{net_fd}",
             f"--setuid={uid}", f"--setgid={uid}", "--",
         ]  # fmt: skip
-        actions: list[tuple[int, int, int] | tuple[int, int, str, int, int]] = [
-            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-            (os.POSIX_SPAWN_DUP2, output_fd, 1),
-            (os.POSIX_SPAWN_DUP2, output_fd, 2),
-            *((os.POSIX_SPAWN_DUP2, fd, fd) for fd in fds),
-        ]
-        program = shutil.which(launcher[0], path=os.defpath) or launcher[0]
-        return os.posix_spawn(program, [*launcher, *command], {}, file_actions=actions, setsid=True)
+        child = subprocess.Popen(
+            [*launcher, *command],
+            env={},
+            stdin=subprocess.DEVNULL,
+            stdout=output_fd,
+            stderr=output_fd,
+            pass_fds=fds,
+            start_new_session=True,
+        )
+        child.returncode = 0  # It is reaped through its pidfd, so keep Popen from doing that behind our back.
+        return child.pid
 
     def close(self) -> None:
         os.close(self._mounts_fd)

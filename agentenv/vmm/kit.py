@@ -71,14 +71,20 @@ def ensure_kit(kits: Path, deps: Path) -> str:
     return current.readlink().name
 
 
+def download(deps: Path) -> tuple[Path, Path, Path]:
+    return (
+        debian.unpacked(deps, "vmm", _VMM_PACKAGES),
+        debian.unpacked(deps, "kernel", _KERNEL_PACKAGES),
+        debian.unpacked(deps, "tools", _TOOLS_PACKAGES),
+    )
+
+
 def _agent_sources() -> list[Path]:
     return [_SOURCE / "__init__.py", _SOURCE / "linux.py", *sorted((_SOURCE / "guest").glob("*.py"))]
 
 
 def _assemble(workspace: Path, deps: Path) -> Path:
-    vmm = debian.unpacked(deps, "vmm", _VMM_PACKAGES)
-    kernel = debian.unpacked(deps, "kernel", _KERNEL_PACKAGES)
-    tools = debian.unpacked(deps, "tools", _TOOLS_PACKAGES)
+    vmm, kernel, tools = download(deps)
     log.info("building the kit")
     (modules,) = (kernel / "usr/lib/modules").iterdir()
     if not (modules / "modules.dep").exists():

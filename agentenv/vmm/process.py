@@ -1,8 +1,9 @@
 """A handle on a VMM's process, which may be this server's child or an earlier one's."""
 
 import os
+import select
 import signal
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import trio
@@ -19,9 +20,14 @@ class Process:
         try:
             await trio.lowlevel.wait_readable(fd)
             with suppress(ChildProcessError):
-                os.waitid(os.P_PIDFD, fd, os.WEXITED | os.WNOHANG)
+                os.waitid(os.P_PIDFD, fd, os.WEXITED | os.WNOHANG)  # noqa: ASYNC222 (it has ended)
         finally:
             os.close(fd)
+
+    def has_ended(self) -> bool:
+        poller = select.poll()
+        poller.register(self._pidfd, select.POLLIN)
+        return bool(poller.poll(0))
 
     def kill(self) -> None:
         with suppress(ProcessLookupError):
@@ -29,6 +35,23 @@ class Process:
 
     def close(self) -> None:
         os.close(self._pidfd)
+
+
+async def end(pid: int, name: str) -> None:
+    """Kill the process and wait for it, unless its pid has since gone to another."""
+    with suppress(ProcessLookupError), closing(Process(pid)) as process:
+        if name_of(pid) == name or _is_dying_child(pid):
+            process.kill()
+            await process.wait()
+
+
+def _is_dying_child(pid: int) -> bool:
+    """One that is on its way out has no command line any more, but must still be reaped."""
+    with suppress(OSError):
+        if not Path(f"/proc/{pid}/cmdline").read_bytes():
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            return True
+    return False
 
 
 def name_of(pid: int) -> str | None:

@@ -2,13 +2,17 @@
 
 import fcntl
 import os
+import re
 import socket
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 import trio
 
+from agentenv.errors import Invalid
 from agentenv.files import opened
 from agentenv.guest import wire
 from agentenv.model import Accelerator, Machine
@@ -49,26 +53,44 @@ class Hardware(msgspec.Struct, frozen=True):
     machine: Machine
     accelerator: Accelerator
     memory: MemoryFile | None  # With none the guest boots; with one the VMM waits for `load`.
-    disk_fd: int
+    disk_fds: Sequence[int]  # The root first.
     net_fd: int
     tap_fd: int
 
 
-def machine_arguments(machine: Machine, accelerator: Accelerator, disk: str, tap: str, agent: str) -> list[str]:
+def choose_accelerator(wanted: Accelerator | Literal["auto"]) -> Accelerator:
+    # /dev/kvm alone proves nothing: on some hosts without these CPU features it opens, and then hangs a stock guest.
+    flags = re.search(r"^flags.* (vmx|svm)\b", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    has_kvm = flags is not None and os.path.exists("/dev/kvm")
+    if wanted == "kvm" and not has_kvm:
+        raise Invalid('machine.accelerator is "kvm", but this host lacks /dev/kvm or a CPU with vmx or svm')
+    return "kvm" if has_kvm and wanted != "tcg" else "tcg"
+
+
+def machine_arguments(
+    machine: Machine, accelerator: Accelerator, disks: Sequence[str], tap: str, agent: str
+) -> list[str]:
     """The virtual hardware. Saved device state fits only this exact set of devices, in this order."""
     # A capture must find on disk all that the guest's memory believes is there, so nothing may cache writes.
     # The storage daemon syncs when a snapshot commits; a guest's flush would only lengthen the stop.
-    drive = f"file={disk},cache.direct=on,cache.no-flush=on,discard=unmap,werror=report,rerror=report"
+    uncached = "cache.direct=on,cache.no-flush=on,discard=unmap,werror=report,rerror=report"
+    drives = [
+        argument
+        for index, file in enumerate(disks)
+        for argument in (
+            "-drive", f"id=disk{index},if=none,format=raw,file.locking=off,file={file},{uncached}",
+            "-device", f"virtio-blk-device,drive=disk{index},serial=disk{index},write-cache=off,config-wce=off",
+        )
+    ]  # fmt: skip
     return [
         "-M", "microvm,memory-backend=m,rtc=on,suppress-vmdesc=on", *_CPU[accelerator], "-smp", str(machine.cpus),
         "-m", f"{machine.memory_mib}M", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none",
         "-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
         "-global", "migration.send-configuration=off", "-global", "virtio-mmio.force-legacy=off",
-        "-chardev", "file,id=console,path=/proc/self/fd/2,append=on", "-serial", "chardev:console",
+        "-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console",
         "-drive", f"id=tools,if=none,format=raw,file.locking=off,readonly=on,file={kit.TOOLS}",
         "-device", "virtio-blk-device,drive=tools",
-        "-drive", f"id=root,if=none,format=raw,file.locking=off,{drive}",
-        "-device", "virtio-blk-device,drive=root,write-cache=off,config-wce=off",
+        *drives,
         "-netdev", f"tap,id=net,{tap}", "-device", "virtio-net-device,netdev=net,mac=02:00:00:00:00:02",
         "-chardev", f"socket,id=agent,{agent},server=on,wait=off", "-device", "virtio-serial-device,max_ports=2",
         "-device", f"virtserialport,chardev=agent,name={wire.PORT_NAME}",
@@ -76,7 +98,11 @@ def machine_arguments(machine: Machine, accelerator: Accelerator, disk: str, tap
 
 
 def boot_arguments() -> list[str]:
-    return ["-kernel", kit.KERNEL, "-initrd", kit.INITRD, "-append", " ".join(_KERNEL_ARGUMENTS)]
+    # A guest that calibrates its clock on a busy host fails, and hangs. BogoMIPS is twice the TSC's rate in MHz.
+    bogomips = re.search(r"^bogomips\s*: ([0-9.]+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    assert bogomips
+    arguments = [*_KERNEL_ARGUMENTS, f"tsc_early_khz={round(float(bogomips[1]) * 500)}"]
+    return ["-kernel", kit.KERNEL, "-initrd", kit.INITRD, "-append", " ".join(arguments)]
 
 
 def spawn(jail: Jail, name: str, sockets: Path, hardware: Hardware, console_fd: int) -> int:
@@ -84,11 +110,12 @@ def spawn(jail: Jail, name: str, sockets: Path, hardware: Hardware, console_fd: 
     machine, memory = hardware.machine, hardware.memory
     sockets.mkdir(mode=0o700, parents=True)
     with opened(sockets) as directory, _listen(directory, "monitor") as monitor, _listen(directory, "agent") as agent:
-        fds = [hardware.disk_fd, hardware.tap_fd, monitor.fileno(), agent.fileno()]
+        fds = [*hardware.disk_fds, hardware.tap_fd, monitor.fileno(), agent.fileno()]
+        disks, tap = [f"/proc/self/fd/{fd}" for fd in hardware.disk_fds], f"fd={hardware.tap_fd}"
         command = [
             kit.QEMU, "-name", name, "-S",
-            *machine_arguments(machine, hardware.accelerator, f"/proc/self/fd/{fds[0]}", f"fd={fds[1]}", f"fd={fds[3]}"),
-            "-chardev", f"socket,id=monitor,fd={fds[2]},server=on,wait=off", "-mon", "monitor,mode=control",
+            *machine_arguments(machine, hardware.accelerator, disks, tap, f"fd={agent.fileno()}"),
+            "-chardev", f"socket,id=monitor,fd={monitor.fileno()},server=on,wait=off", "-mon", "monitor,mode=control",
         ]  # fmt: skip
         backend = f"id=m,size={machine.memory_mib}M,share=off"
         if memory:
@@ -164,6 +191,11 @@ class Qemu:
 
     async def run(self) -> None:
         await self._monitor.execute("cont")
+
+    @property
+    def continued_ns(self) -> int:
+        """When the CPUs last began to run, by the host's clock."""
+        return self._monitor.resumed_ns
 
     async def stop(self) -> None:
         """Returns once the CPUs stand and no disk request is in flight."""

@@ -3,7 +3,7 @@
 import array
 import socket
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import trio
@@ -12,7 +12,7 @@ from agentenv.errors import AgentEnvError
 
 LINE_BYTES_MAX = 64 * 1024
 
-Command = str | tuple[str, dict[str, object]]
+Command = str | tuple[str, dict[str, Any]]
 
 
 class VmmError(AgentEnvError):
@@ -23,16 +23,24 @@ class VmmGone(VmmError):
     """The VMM has ended, or no longer makes sense."""
 
 
+class _Timestamp(msgspec.Struct, frozen=True):
+    seconds: Annotated[int, msgspec.Meta(ge=0, lt=2**33)] = 0
+    microseconds: Annotated[int, msgspec.Meta(ge=0, lt=10**6)] = 0
+
+
 class _Line(msgspec.Struct):
     result: Any = msgspec.field(name="return", default=msgspec.UNSET)
     error: dict[str, str] | None = None
     event: str | None = None
+    data: dict[str, Any] = {}
+    timestamp: _Timestamp = _Timestamp()
 
 
 class Monitor:
     def __init__(self, connection: trio.socket.SocketType) -> None:
         self._socket = connection
         self._buffer = bytearray()
+        self.resumed_ns = 0
         self._unanswered = 0  # A cancelled call leaves its answers behind, for the next one to skip.
 
     async def execute(self, *commands: Command, fds: Sequence[int] = (), until_event: str | None = None) -> list[Any]:
@@ -50,6 +58,8 @@ class Monitor:
         results: list[Any] = []
         while self._unanswered or until_event:
             line = await self._receive()
+            if line.event == "RESUME":
+                self.resumed_ns = line.timestamp.seconds * 10**9 + line.timestamp.microseconds * 1000
             if line.event == until_event:
                 until_event = None
             if line.result is not msgspec.UNSET or line.error:
@@ -65,11 +75,11 @@ class Monitor:
     async def guest_shut_down(self) -> bool:
         """Read the last words of a VMM that has ended."""
         try:
-            while (await self._receive()).event != "SHUTDOWN":
+            while (line := await self._receive()).event != "SHUTDOWN":
                 pass
         except VmmGone:
             return False
-        return True
+        return line.data.get("guest") is True
 
     def close(self) -> None:
         self._socket.close()

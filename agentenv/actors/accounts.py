@@ -1,0 +1,171 @@
+"""The actor that owns API keys, teams' quotas and teams' secrets. Anyone may read; only it writes."""
+
+import hashlib
+import hmac
+import secrets
+import time
+from typing import Annotated, assert_never
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from agentenv.errors import Conflict, Invalid, NotFound, Unauthenticated
+from agentenv.model import DEFAULT_TEAM, new_id
+from agentenv.storage.database import Database, Table
+from agentenv.supervisor import Mailbox, Message
+
+KEYS_MAX = 100_000
+SECRETS_PER_TEAM_MAX = 10_000
+_ID_DIGITS = 12
+
+Limit = Annotated[int, Meta(ge=0, le=2**53)] | None
+
+
+class Key(Struct, frozen=True):
+    """A key begins with its id. The rest is 160 random bits, so a fast hash is as safe as a slow one."""
+
+    id: str
+    sha256: str
+    team: str
+    name: str
+    admin: bool  # May manage keys, quotas and the node.
+    created_at: float
+
+
+class Quota(Struct, frozen=True):
+    running_sandboxes: Limit = None
+    running_memory_mib: Limit = None
+    sandboxes: Limit = None  # Paused ones too.
+    templates: Limit = None  # Snapshots too, each tag counted.
+
+
+class Secret(Struct, frozen=True):
+    id: str
+    team: str
+    name: str
+    value: str
+    metadata: dict[str, str]
+    version: int
+    created_at: float
+    updated_at: float
+
+    def __repr__(self) -> str:
+        return f"Secret({self.id})"
+
+
+class MakeKey(Message["AccountMessage", tuple[Key, str]], frozen=True):
+    """The reply has the key's text, which is kept nowhere."""
+
+    team: str
+    name: str
+    admin: bool
+
+
+class RevokeKey(Message["AccountMessage", None], frozen=True):
+    key_id: str
+
+
+class SetQuota(Message["AccountMessage", None], frozen=True):
+    team: str
+    quota: Quota
+
+
+class MakeSecret(Message["AccountMessage", Secret], frozen=True):
+    team: str
+    name: str
+    value: str
+    metadata: dict[str, str]
+
+
+class ChangeSecret(Message["AccountMessage", Secret], frozen=True):
+    team: str
+    reference: str
+    value: str
+    metadata: dict[str, str] | None
+
+
+class DeleteSecret(Message["AccountMessage", None], frozen=True):
+    team: str
+    reference: str
+
+
+AccountMessage = MakeKey | RevokeKey | SetQuota | MakeSecret | ChangeSecret | DeleteSecret
+
+
+class Accounts:
+    def __init__(self, database: Database, operator_key: str) -> None:
+        self.keys = Table(database, "keys", Key)
+        self.quotas = Table(database, "quotas", Quota)
+        self._secrets = Table(database, "secrets", Secret)  # By team and name.
+        self._operator = Key("operator", _digest(operator_key), DEFAULT_TEAM, "operator", True, 0)
+
+    def authenticate(self, text: str) -> Key:
+        digest = _digest(text)
+        for key in self._operator, self.keys.get(text.removeprefix("e2b_")[:_ID_DIGITS]):
+            if key and hmac.compare_digest(key.sha256, digest):
+                return key
+        raise Unauthenticated("the header X-API-Key is missing, or is no key of this server")
+
+    def secrets(self, team: str) -> list[Secret]:
+        return [secret for secret in self._secrets.all() if secret.team == team]
+
+    def secret(self, team: str, reference: str) -> Secret:
+        """By name or id."""
+        found = self._secrets.get(_place(team, reference))
+        if found := found or next((each for each in self.secrets(team) if each.id == reference), None):
+            return found
+        raise NotFound(f"secret {reference!r} was not found")
+
+    def secret_value(self, team: str, name: str) -> str | None:
+        found = self._secrets.get(_place(team, name))
+        return found.value if found else None
+
+    async def run(self, mailbox: Mailbox[AccountMessage]) -> None:
+        while True:
+            await mailbox.answer_next(self._handle)
+
+    async def _handle(self, message: AccountMessage) -> object:
+        now = time.time()
+        match message:
+            case MakeKey(team, name, admin):
+                if len(self.keys) >= KEYS_MAX:
+                    raise Invalid(f"there are already {KEYS_MAX} keys, which is the limit; revoke some")
+                key_id = secrets.token_hex(_ID_DIGITS // 2)
+                text = f"e2b_{key_id}{secrets.token_hex(20)}"
+                await self.keys.put(key_id, Key(key_id, _digest(text), team, name, admin, now))
+                return self.keys[key_id], text
+            case RevokeKey(key_id):
+                if key_id not in self.keys:
+                    raise NotFound(f"key {key_id[:_ID_DIGITS]!r} was not found")
+                await self.keys.delete(key_id)
+            case SetQuota(team, quota):
+                await self.quotas.put(team, quota)
+            case MakeSecret(team, name, value, metadata):
+                if _place(team, name) in self._secrets:
+                    raise Conflict(f"a secret named {name!r} already exists")
+                if len(self.secrets(team)) >= SECRETS_PER_TEAM_MAX:
+                    raise Invalid(f"the team already has {SECRETS_PER_TEAM_MAX} secrets, which is the limit")
+                return await self._keep(Secret(f"sec_{new_id()}", team, name.lower(), value, metadata, 1, now, now))
+            case ChangeSecret(team, reference, value, metadata):
+                old = self.secret(team, reference)
+                metadata = old.metadata if metadata is None else metadata
+                return await self._keep(
+                    replace(old, value=value, metadata=metadata, version=old.version + 1, updated_at=now)
+                )
+            case DeleteSecret(team, reference):
+                await self._secrets.delete(_place(team, self.secret(team, reference).name))
+            case _:
+                assert_never(message)
+        return None
+
+    async def _keep(self, secret: Secret) -> Secret:
+        await self._secrets.put(_place(secret.team, secret.name), secret)
+        return secret
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def _place(team: str, name: str) -> str:
+    return f"{team}/{name.lower()}"

@@ -1,0 +1,279 @@
+"""The node: its tree of actors, and the actor for work that spans several of them."""
+
+import hmac
+import os
+import re
+import secrets
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from functools import partial
+from typing import assert_never
+
+import structlog
+import trio
+from msgspec.structs import replace
+
+from agentenv import files
+from agentenv.actors import catalog
+from agentenv.actors.accounts import Accounts
+from agentenv.actors.catalog import Catalog
+from agentenv.actors.device import Devices
+from agentenv.actors.extension import Extension
+from agentenv.actors.layer import Layers
+from agentenv.actors.memory import Memories, device_of
+from agentenv.actors.quotas import Quotas
+from agentenv.actors.records import Records
+from agentenv.actors.restore import Restorer
+from agentenv.actors.sandbox import Capture, Check, Host, OpenGuest, SandboxMessage, Start, run_sandbox
+from agentenv.actors.sweeper import Sweep, Sweeper
+from agentenv.actors.vm import Vms
+from agentenv.config import Config
+from agentenv.errors import AgentEnvError, Busy, Conflict, Invalid
+from agentenv.model import DEFAULT_TAG, Accelerator, Context, Sandbox, Settings, Snapshot, Template, new_id
+from agentenv.net.network import Network, open_network
+from agentenv.storage.client import Storage, open_storage
+from agentenv.storage.database import Database, open_database
+from agentenv.storage.repository import Repository
+from agentenv.supervisor import Address, Mailbox, Message, Restarts, Supervisor
+from agentenv.tasks import gather, in_thread
+from agentenv.vmm import kit, qemu
+from agentenv.vmm.channel import Channel
+
+REVIVE_SECONDS = 10  # The rest that a sandbox's actor gets after failing again and again.
+RETENTION_CHECK_SECONDS = 60
+
+log = structlog.get_logger()
+
+
+class Create(Message["NodeMessage", Sandbox], frozen=True):
+    snapshot: Snapshot
+    settings: Settings
+    env: dict[str, str]
+    timeout_seconds: float
+    idempotency_key: str | None = None
+    popular: bool = True  # More of this snapshot will probably be wanted, so a pool should keep some ready.
+
+
+class Fork(Message["NodeMessage", list[Sandbox | AgentEnvError]], frozen=True):
+    sandbox_id: str
+    count: int
+    timeout_seconds: float | None  # By default as long as the parent was last given.
+
+
+class TakeSnapshot(Message["NodeMessage", Template], frozen=True):
+    """Answered once the snapshot is in the repository."""
+
+    sandbox_id: str
+    team: str | None
+    name: str | None
+    tag: str = DEFAULT_TAG
+    keep_memory: bool = True
+
+
+class Revive(Message["NodeMessage", None], frozen=True):
+    sandbox_id: str
+
+
+NodeMessage = Create | Fork | TakeSnapshot | Revive
+
+
+@asynccontextmanager
+async def open_node(config: Config) -> AsyncIterator["Node"]:
+    """Take over whatever an earlier server left. The caller then runs `node.supervisor`.
+
+    Leaving the block leaves running sandboxes running, with what they need. All else is taken off the host.
+    """
+    home, store = config.home, config.path(config.backend.posix_fs.snapshot_store)
+    with ExitStack() as stack:
+        stack.enter_context(files.sole_use(home))
+        stack.enter_context(files.sole_use(store))
+        has_layers = any(home.glob("layers/*"))
+        database = stack.enter_context(open_database(home / "records.db", may_create=not has_layers))
+        repository = Repository(store)
+        kit_id = await in_thread(kit.ensure_kit, repository.kits, config.path(config.deps_path))
+        async with open_storage(home) as storage, open_network(home, config.network) as network:
+            with closing(Node(config, database, repository, storage, network, kit_id)) as node:
+                await node.remove_strays()
+                try:
+                    yield node
+                finally:
+                    with trio.CancelScope(shield=True):
+                        if not await node.remove_strays():
+                            await gather(storage.stop, network.remove, partial(in_thread, node.vms.cgroups.remove))
+
+
+class Node:
+    def __init__(
+        self, config: Config, database: Database, repository: Repository, storage: Storage, network: Network, kit: str
+    ) -> None:
+        # One of many that keeps failing must not take the rest down. The next request for it starts it anew.
+        storage_tree, pools, self._sandboxes = (Supervisor(restarts=Restarts(then="abandon")) for _ in range(3))
+        home = config.home
+        self.config = config
+        self.kit = kit
+        self.accelerator: Accelerator = qemu.choose_accelerator(config.machine.accelerator)
+        self.storage = storage
+        self.network = network
+        self.database = database
+        self.records = Records(database)
+        self.accounts = Accounts(database, _operator_key(config))
+        self.quotas = Quotas(self.accounts, self.records)
+        self.extension = Extension(config.custom_extension)
+        self.layers = layers = Layers(storage_tree, home, repository, self._sweep_soon)
+        self.catalog = Catalog(repository, layers, self.quotas)
+        devices, memories = Devices(storage_tree, storage, layers), Memories(storage_tree, storage, layers)
+        self.vms = Vms(home, repository.kits, network, devices, memories, config.orchestrator.guest_answer_secs)
+        self.restorer = Restorer(pools, config.pool, self.vms, layers)
+        self._host = Host(
+            config=config.orchestrator,
+            records=self.records,
+            layers=layers,
+            vms=self.vms,
+            restorer=self.restorer,
+            accounts=self.accounts,
+            quotas=self.quotas,
+            extension=self.extension,
+            kit=kit,
+            accelerator=self.accelerator,
+        )
+        self.starts: Counter[bool] = Counter()  # By whether they worked.
+        self._id_seed = files.read_or_create(home / "secrets" / "sandbox-id-seed", secrets.token_hex(32))
+
+        self.supervisor = tree = Supervisor()
+        tree.child("storage", storage_tree)
+        self.templates = tree.child("templates", self.catalog.run)
+        self.accountant = tree.child("accounts", self.accounts.run)
+        tree.child("pools", pools)
+        tree.child("sandboxes", self._sandboxes)
+        sweeper = Sweeper(self.records, self.catalog, layers, self.restorer, storage, repository)
+        self._sweeper = tree.child("sweeper", sweeper.run, capacity=2)
+        self.address = tree.child("requests", self._run)
+        tree.child("retention", self._end_long_paused)
+
+    def sandbox(self, sandbox_id: str) -> Address[SandboxMessage]:
+        """Starts the actor if need be, so use the address at once."""
+        is_new = sandbox_id not in self._sandboxes
+        address = self._sandboxes.child(sandbox_id, partial(run_sandbox, self._host, sandbox_id))
+        if is_new:  # A running sandbox needs its actor even if no request comes, for its deadline.
+            address.monitor(lambda end: self.address.tell(Revive(sandbox_id)) if end.final and end.failure else None)
+        return address
+
+    async def open_guest(self, sandbox_id: str) -> Channel:
+        """Waits out a transition, and wakes a paused sandbox that asked for that. Raises NotFound for any other."""
+        self.records.find(sandbox_id)
+        return await self.sandbox(sandbox_id).ask(OpenGuest())
+
+    async def remove_strays(self) -> int:
+        """Remove every VM and device that no running sandbox has, while no actor runs. Returns how many VMs stay."""
+        kept = [each.vm for each in self.records.sandboxes.all() if each.state == "running" and each.vm]
+        for vm in kept:
+            self.vms.hold(vm)
+        needed = {name for vm in kept for name in (*vm.devices, device_of(vm.mapped))}
+        strays = [(vm_id, pid) for vm_id, pid in (await in_thread(self.vms.known)).items() if vm_id not in needed]
+        await gather(*(partial(self.vms.remove, *stray) for stray in strays))
+        for device in (await self.storage.devices()).keys() - needed:
+            await self.storage.remove(device)
+        return len(kept)
+
+    def close(self) -> None:
+        self.vms.close()
+
+    def _sweep_soon(self) -> None:
+        with suppress(Busy):  # Then it has been told already.
+            self._sweeper.tell(Sweep())
+
+    async def _run(self, mailbox: Mailbox[NodeMessage]) -> None:
+        for each in self.records.table.all():
+            if each.vm:
+                self.sandbox(each.id)
+        await mailbox.answer_concurrently(self._handle)
+
+    async def _end_long_paused(self, _: Mailbox[None]) -> None:
+        """A sandbox with no VM has no actor, and so no timer of its own."""
+        while True:
+            now = time.time()
+            for each in self.records.sandboxes.all():
+                if each.is_past_retention(now):
+                    with suppress(AgentEnvError):  # The next round tries again.
+                        await self.sandbox(each.id).ask(Check())
+            await trio.sleep(RETENTION_CHECK_SECONDS)
+
+    async def _start(self, request: Start) -> Sandbox:
+        try:
+            started = await self.sandbox(request.sandbox.id).ask(request)
+        except AgentEnvError:
+            self.starts[False] += 1
+            raise
+        self.starts[True] += 1
+        return started
+
+    async def _handle(self, message: NodeMessage) -> object:
+        match message:
+            case Create():
+                return await self._create(message)
+            case Fork():
+                return await self._fork(message)
+            case TakeSnapshot(sandbox_id, team, name, tag, keep_memory):
+                with self.layers.lease() as lease:
+                    snapshot = (await self.sandbox(sandbox_id).ask(Capture(lease, keep_memory))).snapshot
+                    await self.layers.publish(snapshot.layers)
+                    return await self.templates.ask(catalog.Name(snapshot, team, name, tag, team and sandbox_id))
+            case Revive(sandbox_id):
+                await trio.sleep(REVIVE_SECONDS)
+                self.sandbox(sandbox_id)
+                return None
+            case _:
+                assert_never(message)
+
+    async def _create(self, request: Create) -> Sandbox:
+        snapshot, settings, key = request.snapshot, request.settings, request.idempotency_key
+        # A repeated request leads to the same id, and so to the same actor, also after a restart.
+        keyed = hmac.digest(self._id_seed.encode(), f"{settings.team}/{key}".encode(), "sha256") if key else None
+        context = replace(snapshot.context, env=snapshot.context.env | request.env)
+        wanted = _starting(new_id(keyed), snapshot, settings, context, request.timeout_seconds)
+        self.extension.check(settings.extension_params)
+        if wanted.id in self.records.table and wanted.id not in self.records.sandboxes:
+            raise Conflict("the sandbox that this Idempotency-Key made has ended; use a new key")
+        with self.layers.lease(snapshot.layers):
+            made = await self._start(Start(wanted, popular=request.popular))
+        if (made.settings.template_id, made.settings.metadata) != (settings.template_id, settings.metadata):
+            raise Conflict("this Idempotency-Key was used for a different request; use a new key")
+        return made
+
+    async def _fork(self, request: Fork) -> list[Sandbox | AgentEnvError]:
+        async def start_child() -> Sandbox | AgentEnvError:
+            seconds = parent.timeout_seconds if request.timeout_seconds is None else request.timeout_seconds
+            child = _starting(new_id(), parent.snapshot, parent.settings, parent.context, seconds)
+            try:
+                return await self._start(Start(child, clones=request.count))
+            except AgentEnvError as error:
+                return error
+
+        with self.layers.lease() as lease:
+            parent = await self.sandbox(request.sandbox_id).ask(Capture(lease, clones=request.count))
+            return await gather(*[start_child] * request.count)
+
+
+def _operator_key(config: Config) -> str:
+    file = config.home / "secrets/api-key"
+    key = os.environ.get("AENV_API_KEY") or files.read_or_create(file, f"e2b_{secrets.token_hex(20)}")
+    if not re.fullmatch(r"[A-Za-z0-9._~-]{32,256}", key):
+        raise Invalid(f"the API key (AENV_API_KEY, or else {file}) must be 32 to 256 URL-safe characters")
+    return key
+
+
+def _starting(sandbox_id: str, snapshot: Snapshot, settings: Settings, context: Context, seconds: float) -> Sandbox:
+    return Sandbox(
+        id=sandbox_id,
+        state="starting",
+        settings=settings,
+        context=context,
+        envd_token=os.urandom(24).hex(),
+        traffic_token=os.urandom(24).hex(),
+        started_at=time.time(),
+        timeout_seconds=seconds,
+        deadline=time.time() + seconds,
+        snapshot=snapshot,
+    )

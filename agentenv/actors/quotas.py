@@ -1,0 +1,46 @@
+"""Holds each team to its quota."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from agentenv.actors.accounts import Accounts
+from agentenv.actors.records import Records
+from agentenv.errors import OverQuota
+from agentenv.model import Sandbox
+
+
+class Quotas:
+    def __init__(self, accounts: Accounts, records: Records) -> None:
+        self._accounts, self._records = accounts, records
+        self._starting: dict[str, Sandbox] = {}
+
+    @contextmanager
+    def admitting(self, sandbox: Sandbox) -> Iterator[None]:
+        """Count a sandbox as running while it starts, so that many at once cannot pass the limit together."""
+        team = sandbox.settings.team
+        if quota := self._accounts.quotas.get(team):
+            everyone = (
+                {each.id: each for each in self._records.sandboxes.all()} | self._starting | {sandbox.id: sandbox}
+            )
+            own = [each for each in everyone.values() if each.settings.team == team]
+            running = [each for each in own if each.state != "paused" or each is sandbox or each.id in self._starting]
+            memory_mib = sum(each.snapshot.machine.memory_mib for each in running)
+            # Harnesses wait for a free place when they see "maximum number of concurrent".
+            _check(team, "number of concurrent sandboxes", len(running), quota.running_sandboxes)
+            _check(team, "number of concurrent MiB of sandbox memory", memory_mib, quota.running_memory_mib)
+            if sandbox.state == "starting":
+                _check(team, "number of sandboxes, paused ones included", len(own), quota.sandboxes)
+        self._starting[sandbox.id] = sandbox
+        try:
+            yield
+        finally:
+            del self._starting[sandbox.id]
+
+    def check_templates(self, team: str, count: int) -> None:
+        if quota := self._accounts.quotas.get(team):
+            _check(team, "number of templates and snapshots", count, quota.templates)
+
+
+def _check(team: str, what: str, wanted: int, limit: int | None) -> None:
+    if limit is not None and wanted > limit:
+        raise OverQuota(f"team {team!r} has reached its maximum {what} ({limit})")

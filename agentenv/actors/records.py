@@ -1,0 +1,41 @@
+"""The durable record of each sandbox: it says what should exist, and an actor's start makes it so."""
+
+from collections.abc import Iterator, Mapping
+
+from agentenv.errors import NotFound
+from agentenv.model import Sandbox
+from agentenv.storage.database import Database, Table
+
+
+class Records:
+    def __init__(self, database: Database) -> None:
+        self.table = Table(database, "sandboxes", Sandbox)  # Lately ended ones too, to say what became of them.
+        self.sandboxes = _Live(self.table)
+
+    def find(self, sandbox_id: str, team: str | None = None) -> Sandbox:
+        """A running or paused sandbox. Another team's does not exist."""
+        sandbox = self.table.get(sandbox_id)
+        if sandbox is None or team not in (None, sandbox.settings.team):
+            raise NotFound(f"sandbox {sandbox_id!r} was not found")
+        if sandbox.ending:
+            raise NotFound(f"sandbox {sandbox_id!r} was not found: {sandbox.ending.message} ({sandbox.ending.reason})")
+        return sandbox
+
+
+class _Live(Mapping[str, Sandbox]):
+    def __init__(self, table: Table[Sandbox]) -> None:
+        self._table = table
+
+    def __getitem__(self, sandbox_id: str) -> Sandbox:
+        if (sandbox := self._table[sandbox_id]).ending:
+            raise KeyError(sandbox_id)
+        return sandbox
+
+    def __iter__(self) -> Iterator[str]:
+        return (sandbox.id for sandbox in self.all())
+
+    def __len__(self) -> int:
+        return len(self.all())
+
+    def all(self) -> list[Sandbox]:
+        return [sandbox for sandbox in self._table.all() if not sandbox.ending]

@@ -1,0 +1,189 @@
+"""The one way to get a VM from a snapshot, and the pools that have done its slow parts in advance."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import trio
+
+from agentenv.actors import device, pool
+from agentenv.actors.capture import worth_sharing
+from agentenv.actors.layer import Layers
+from agentenv.actors.memory import device_of
+from agentenv.actors.vm import Shape, Vm, Vms
+from agentenv.config import PoolConfig
+from agentenv.errors import AgentEnvError
+from agentenv.guest import wire
+from agentenv.model import Snapshot, Stack
+from agentenv.net.policy import Policy
+from agentenv.net.slot import Slot
+from agentenv.storage import layers as layer_files
+from agentenv.storage import memory
+from agentenv.supervisor import Address, Mailbox, Supervisor
+from agentenv.tasks import gather, in_thread, while_running
+
+T = TypeVar("T")
+PoolAddress = Address[pool.PoolMessage]
+
+
+class Restorer:
+    """Three pools, each saving more than the last: network slots, spare VMMs, and warm clones of a snapshot."""
+
+    def __init__(self, supervisor: Supervisor, config: PoolConfig, vms: Vms, layers: Layers) -> None:
+        self._supervisor, self._config, self._vms, self._layers = supervisor, config, vms, layers
+        self._pools: dict[str, tuple[PoolAddress, Stack]] = {}  # Least lately used first, with the layers each needs.
+        self._lasting: Stack = ()
+
+    async def restore(self, snapshot: Snapshot, *, clones: int = 1, popular: bool = False) -> Vm:
+        """A stopped VM that continues from the snapshot when it is run. The caller holds a lease on its layers.
+
+        `clones` is how many are being made together. Of a `popular` snapshot more will be wanted later.
+        """
+        pooled = popular and snapshot.memory and self._config.warm.enabled
+        vm: Vm | None = await _take(self._warm(snapshot)) if pooled else None
+        return vm or await self._prepare(snapshot, clones, idle=False)
+
+    def keep_ready(self, snapshot: Snapshot) -> None:
+        """Fill the pools for this snapshot now, and never let them retire."""
+        self._lasting = snapshot.layers
+        if self._config.network.enabled:
+            self._slots().tell(pool.Prime())
+        if self._config.vmm.enabled:
+            self._spares(_shape(snapshot, snapshot.memory[:1])).tell(pool.Prime())
+        if self._config.warm.enabled:
+            self._warm(snapshot).tell(pool.Prime())
+
+    def retire_all_but(self, wanted: set[str]) -> None:
+        """Retire the pools whose layers no template or sandbox has any more."""
+        for name, (_, needed) in list(self._pools.items()):
+            if not wanted.issuperset(needed):
+                self._retire(name)
+
+    async def counts(self) -> dict[str, tuple[int, int]]:
+        """For each pool, how many are ready and how many are wanted."""
+        counts = {}
+        for name in list(self._pools):
+            if name in self._pools and name in self._supervisor:
+                counts[name] = await self._pools[name][0].ask(pool.Count())
+        return counts
+
+    async def _prepare(self, snapshot: Snapshot, clones: int, *, idle: bool) -> Vm:
+        layers = self._layers
+        await layers.fetch(snapshot.layers)
+        # A small delta is cheapest written into a VMM that maps the base. A large one is mapped, and so shared.
+        base, delta = snapshot.memory[:1], layers.paths(snapshot.memory[1:])
+        if delta and await _worth_sharing(delta, clones):
+            base, delta = snapshot.memory, []
+        shape = _shape(snapshot, base)
+        pooled = len(base) == 1 and self._config.vmm.enabled and not idle
+        vm = (await _take(self._spares(shape)) if pooled else None) or await self._spawn(shape, idle=idle)
+        async with self._vms.destroying_on_failure(vm):
+            # The delta goes in before the device state, whose loading reads the guest's queues.
+            write_delta = [partial(in_thread, memory.write_delta, vm.ram, delta)] if delta else []
+            binds = (
+                partial(disk.ask, device.Bind(stack)) for disk, stack in zip(vm.disks, snapshot.disks, strict=True)
+            )
+            await gather(*binds, *write_delta)
+            if snapshot.device_state:
+                vm.state_to_load = layers.path(snapshot.device_state).read_bytes()
+        return vm
+
+    async def _spawn(self, shape: Shape, *, idle: bool) -> Vm:
+        slot = await _take(self._slots()) if self._config.network.enabled else None
+        return await self._vms.spawn(shape, slot or await self._make_slot(), idle=idle)
+
+    async def _make_slot(self) -> Slot:
+        return await self._vms.network.create_slot()
+
+    async def _make_spare(self, shape: Shape) -> Vm:
+        await self._layers.fetch(shape.mapped)
+        async with self._vms.destroying_on_failure(await self._spawn(shape, idle=True)) as vm:
+            await self._vms.confine(vm)
+        return vm
+
+    async def _make_warm(self, snapshot: Snapshot) -> Vm:
+        """A clone that has run through a command's code, with its user's processes frozen all the while."""
+
+        async def warm_up() -> None:
+            await vm.run()
+            with vm.patience("the agent of a pooled sandbox"):
+                vm.channel.greet()
+                await vm.channel.call(wire.WarmUp(), wire.Done)
+            await self._vms.confine(vm)  # First: a VMM that is slow to stop would put its guest's clock ahead.
+            await vm.stop()
+            await vm.egress.update(Policy())  # What most will ask for, so that claiming it changes nothing.
+
+        async with self._vms.destroying_on_failure(await self._prepare(snapshot, 1, idle=True)) as vm:
+            # Nobody's policy is known yet, and the guest's kernel does run.
+            await while_running(partial(vm.attend, Policy(allow_internet=False), lambda _: None, lambda: None), warm_up)
+        return vm
+
+    def _slots(self) -> PoolAddress:
+        async def close(slot: Slot) -> None:
+            with trio.CancelScope(shield=True):
+                await in_thread(slot.close)
+
+        return self._pool("slots", (), self._make_slot, close, lambda _: True)
+
+    def _spares(self, shape: Shape) -> PoolAddress:
+        # A memory layer has one kit, accelerator, machine and set of drives, so it stands for the whole shape.
+        make = partial(self._make_spare, shape)
+        return self._pool(f"spares-{device_of(shape.mapped)}", shape.mapped, make, self._vms.destroy, _alive)
+
+    def _warm(self, snapshot: Snapshot) -> PoolAddress:
+        make = partial(self._make_warm, snapshot)
+        return self._pool(f"warm-{snapshot.id}", snapshot.layers, make, self._vms.destroy, _alive)
+
+    def _pool(
+        self,
+        name: str,
+        needed: Stack,
+        make: Callable[[], Awaitable[T]],
+        discard: Callable[[T], Awaitable[None]],
+        usable: Callable[[T], bool],
+    ) -> PoolAddress:
+        async def run(mailbox: Mailbox[pool.PoolMessage]) -> None:
+            with self._layers.lease(needed):
+                await pool.Pool(self._config, make, discard, usable, lasting=self._lasts(needed)).run(mailbox)
+
+        self._pools.pop(name, None)
+        kind = name.partition("-")[0]
+        rivals = [each for each, (_, its) in self._pools.items() if each.startswith(kind) and not self._lasts(its)]
+        if len(rivals) >= self._config.templates_max and not self._lasts(needed):
+            self._retire(rivals[0])
+        self._pools[name] = self._supervisor.child(name, run), needed
+        return self._pools[name][0]
+
+    def _lasts(self, needed: Stack) -> bool:
+        return set(self._lasting).issuperset(needed)
+
+    def _retire(self, name: str) -> None:
+        address, _ = self._pools.pop(name)
+        if name in self._supervisor:
+            address.tell(pool.Retire())
+
+
+def _shape(snapshot: Snapshot, mapped: Stack) -> Shape:
+    return Shape(
+        snapshot.kit, snapshot.accelerator, snapshot.machine, mapped, tuple(drive.size_mib for drive in snapshot.drives)
+    )
+
+
+async def _worth_sharing(delta: list[Path], clones: int) -> bool:
+    """Layers overlap, so their sizes only bound what they hold together; but that bound usually settles it."""
+    bound = sum(path.stat().st_size for path in delta)
+    return worth_sharing(bound, clones) and worth_sharing(await in_thread(layer_files.stored_bytes, *delta), clones)
+
+
+def _alive(vm: Vm) -> bool:
+    return not vm.vmm.process.has_ended()
+
+
+async def _take(address: PoolAddress) -> Any:
+    """Shielded, or what was taken could be dropped on the way. A pool that is busy or restarting has nothing."""
+    with trio.CancelScope(shield=True):
+        try:
+            return await address.ask(pool.Take())
+        except AgentEnvError:
+            return None

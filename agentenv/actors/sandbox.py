@@ -1,0 +1,472 @@
+"""An actor for each sandbox. It takes requests one at a time, and is the only writer of its sandbox's record.
+
+It starts by making the world agree with the record, so a first start, its own restart and the server's are one path.
+A sandbox with no VM needs no actor: this one then returns, and the next request starts another.
+"""
+
+import math
+import re
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any, assert_never
+
+import msgspec
+import structlog
+import trio
+from msgspec.structs import replace
+
+from agentenv.actors.accounts import Accounts
+from agentenv.actors.capture import capture
+from agentenv.actors.extension import Extension, Params
+from agentenv.actors.layer import Layers, Lease
+from agentenv.actors.quotas import Quotas
+from agentenv.actors.records import Records
+from agentenv.actors.restore import Restorer
+from agentenv.actors.vm import Vm, Vms
+from agentenv.config import OrchestratorConfig
+from agentenv.errors import AgentEnvError, Conflict, GuestUnresponsive, NotFound
+from agentenv.guest import wire
+from agentenv.model import (
+    TRANSITIONS,
+    Accelerator,
+    Context,
+    Ending,
+    Event,
+    Happening,
+    Reason,
+    Sandbox,
+    Settings,
+    Snapshot,
+    new_id,
+)
+from agentenv.net.policy import Policy
+from agentenv.supervisor import Address, Mailbox, Message
+from agentenv.tasks import ungrouped
+from agentenv.vmm.channel import Channel, ChannelClosed
+from agentenv.vmm.qmp import VmmGone
+
+RETRY_SECONDS = 10  # After a deadline that could not be acted on.
+HISTORY_MAX = 32
+
+log = structlog.get_logger()
+
+
+class Start(Message["SandboxMessage", Sandbox], frozen=True):
+    """The asker holds a lease on the snapshot. A repeat gets the sandbox that the first one made."""
+
+    sandbox: Sandbox
+    clones: int = 1
+    popular: bool = False
+
+
+class Pause(Message["SandboxMessage", None], frozen=True):
+    keep_memory: bool = True
+
+
+class Connect(Message["SandboxMessage", tuple[Sandbox, bool]], frozen=True):
+    """Resume if paused, and live for at least this long. The reply says whether it was paused."""
+
+    timeout_seconds: float
+    keep_memory: bool = True
+
+
+class SetTimeout(Message["SandboxMessage", None], frozen=True):
+    seconds: float
+    only_later: bool = False
+
+
+class SetEgress(Message["SandboxMessage", None], frozen=True):
+    policy: Policy
+
+
+class SetRetention(Message["SandboxMessage", None], frozen=True):
+    paused_seconds_max: int | None
+
+
+class PatchParams(Message["SandboxMessage", Params], frozen=True):
+    patch: Params
+
+
+class Capture(Message["SandboxMessage", Sandbox], frozen=True):
+    """Snapshot and carry on. The reply has the snapshot, which is not yet durable, and `lease` holds it."""
+
+    lease: Lease
+    keep_memory: bool = True
+    clones: int = 1
+
+
+class OpenGuest(Message["SandboxMessage", Channel], frozen=True):
+    """Streams do not pass through the mailbox: the asker talks to the agent itself."""
+
+
+class Kill(Message["SandboxMessage", None], frozen=True):
+    pass
+
+
+class Check(Message["SandboxMessage", None], frozen=True):
+    """Look whether the VM is still there, or a paused sandbox has been kept long enough."""
+
+
+SandboxMessage = (
+    Start | Pause | Connect | SetTimeout | SetEgress | SetRetention | PatchParams | Capture | OpenGuest | Kill | Check
+)
+
+
+class Host(msgspec.Struct, frozen=True):
+    """What every sandbox actor works with."""
+
+    config: OrchestratorConfig
+    records: Records
+    layers: Layers
+    vms: Vms
+    restorer: Restorer
+    accounts: Accounts
+    quotas: Quotas
+    extension: Extension
+    kit: str
+    accelerator: Accelerator
+
+
+async def run_sandbox(host: Host, sandbox_id: str, mailbox: Mailbox[SandboxMessage]) -> None:
+    structlog.contextvars.bind_contextvars(sandbox=sandbox_id)
+    with host.layers.lease() as lease:
+        async with trio.open_nursery() as nursery:
+            await _Actor(host, sandbox_id, mailbox, lease, nursery).run()
+            nursery.cancel_scope.cancel()
+
+
+class _Actor:
+    def __init__(
+        self, host: Host, sandbox_id: str, mailbox: Mailbox[SandboxMessage], lease: Lease, nursery: trio.Nursery
+    ) -> None:
+        self._host, self._id, self._mailbox, self._lease, self._nursery = host, sandbox_id, mailbox, lease, nursery
+        self._vm: Vm | None = None
+        self._not_before = 0.0  # When to drop a frozen VM, or to try the deadline again.
+
+    @property
+    def _record(self) -> Sandbox:
+        return self._host.records.find(self._id)
+
+    async def run(self) -> None:
+        try:
+            await self._reconcile()
+            while self._vm or len(self._mailbox):
+                if not await self._mailbox.answer_next(self._handle, until=self._alarm()):
+                    await self._on_alarm()
+                if self._id not in self._host.records.sandboxes:  # After the reply, which need not wait for it.
+                    await self._drop_vm()
+        finally:
+            if self._vm:
+                self._vm.close("the sandbox's actor is restarting")
+
+    async def _handle(self, message: SandboxMessage) -> object:
+        await self._check_vm()
+        try:
+            return await self._dispatch(message)
+        except AgentEnvError:
+            await self._check_vm()
+            if self._id in self._host.records.table:
+                self._host.records.find(self._id)  # If it has just ended, that is the cause to give.
+            raise
+
+    async def _dispatch(self, message: SandboxMessage) -> object:
+        match message:
+            case Start(new, clones, popular):
+                if self._id not in self._host.records.table:
+                    with self._host.quotas.admitting(new):
+                        await self._launch(new, "started", clones=clones, popular=popular)
+                return self._record
+            case Pause(keep_memory):
+                await self._pause(keep_memory=keep_memory)
+            case Connect(seconds, keep_memory):
+                if paused := self._record.state == "paused":
+                    await self._resume(seconds, keep_memory=keep_memory)
+                else:
+                    await self._set_timeout(seconds, only_later=True)
+                return self._record, paused
+            case SetTimeout(seconds, only_later):
+                await self._set_timeout(seconds, only_later=only_later)
+            case SetEgress(policy):
+                await self._set_egress(policy)
+            case SetRetention(seconds_max):
+                lifecycle = replace(self._record.settings.lifecycle, paused_seconds_max=seconds_max)
+                await self._write(self._moved("retain", settings=replace(self._record.settings, lifecycle=lifecycle)))
+            case PatchParams(patch):
+                self._moved("update")
+                params = await self._host.extension.patch(self._record, patch)
+                await self._write(
+                    self._moved("update", settings=replace(self._record.settings, extension_params=params))
+                )
+                return params
+            case Capture(lease, keep_memory, clones):
+                return await self._capture(lease, keep_memory=keep_memory, clones=clones)
+            case OpenGuest():
+                return await self._open_guest()
+            case Kill():
+                await self._end("killed", "it was killed")
+            case Check():
+                if (sandbox := self._host.records.sandboxes.get(self._id)) and sandbox.is_past_retention(time.time()):
+                    await self._end("retention", "it stayed paused for longer than it was to be kept")
+            case _:
+                assert_never(message)
+        return None
+
+    # The record
+
+    def _moved(self, event: Event, sandbox: Sandbox | None = None, note: str = "", **changes: Any) -> Sandbox:
+        """The record as it would be after `event`, or an error if the table has no such move."""
+        sandbox = sandbox or self._record
+        if event not in TRANSITIONS[sandbox.state]:
+            why = "is already paused" if event == "pause" else f"is {sandbox.state}; resume it first"
+            raise Conflict(f"sandbox {self._id!r} {why}")
+        history = (*sandbox.history, Happening(time.time(), note))[-HISTORY_MAX:] if note else sandbox.history
+        return replace(sandbox, state=TRANSITIONS[sandbox.state][event], history=history, **changes)
+
+    async def _write(self, sandbox: Sandbox) -> None:
+        await self._host.records.table.put(self._id, sandbox)
+        self._lease.hold(sandbox.snapshot.layers)
+
+    def _running_vm(self, event: Event) -> Vm:
+        self._moved(event)
+        assert self._vm
+        return self._vm
+
+    # Getting and losing a VM
+
+    async def _reconcile(self) -> None:
+        sandbox = self._host.records.table.get(self._id)
+        if sandbox is None:
+            return
+        self._lease.hold(sandbox.snapshot.layers)
+        if sandbox.state == "running":
+            assert sandbox.vm
+            try:
+                self._vm = await self._host.vms.adopt(sandbox.vm, sandbox.snapshot.machine)
+                await self._attend(self._vm, sandbox)
+                await self._vm.run()  # It may have been left stopped in the middle of a capture.
+                await self._greet_again(self._vm)
+                log.info("adopted")
+                return
+            except VmmGone:
+                # Never from its last pause: its user would not know that it had gone back in time.
+                await self._end("host_fault", "its VM ended while the server was not watching")
+        await self._drop_vm()
+
+    async def _launch(self, sandbox: Sandbox, event: Event, *, clones: int = 1, popular: bool = False) -> None:
+        host, snapshot = self._host, sandbox.snapshot
+        if not snapshot.memory:  # A disk alone boots on whatever this host has.
+            snapshot = replace(snapshot, kit=host.kit, accelerator=host.accelerator)
+        elif snapshot.accelerator != host.accelerator:
+            raise Conflict(f"the snapshot was made with {snapshot.accelerator}, and this host runs {host.accelerator}")
+        with host.layers.lease(snapshot.layers):
+            vm = await host.restorer.restore(snapshot, clones=clones, popular=popular)
+            async with host.vms.destroying_on_failure(vm):
+                await self._attend(vm, sandbox)
+                await vm.run()
+                await self._record_running(replace(sandbox, snapshot=snapshot), event, vm)
+
+    async def _record_running(self, sandbox: Sandbox, event: Event, vm: Vm) -> None:
+        """The user's processes thaw only once this is durable, so a crash can never put them back to the snapshot."""
+        sandbox = replace(sandbox, vm=vm.record, instance=new_id())
+        await self._host.extension.starting(sandbox)
+        now, note = time.time(), f"{'resumed' if event == 'resume' else 'started'} on {sandbox.snapshot.accelerator}"
+        running = self._moved(event, sandbox, note, started_at=now, deadline=now + sandbox.timeout_seconds)
+        await self._write(running)
+        self._vm, self._not_before = vm, 0
+        if not vm.channel.closed:
+            vm.channel.greet()
+            vm.wake(self._identity())
+
+    async def _attend(self, vm: Vm, sandbox: Sandbox) -> None:
+        check = partial(Address(self._mailbox).tell, Check())
+        secrets = partial(self._host.accounts.secret_value, sandbox.settings.team)
+        with ungrouped():
+            await self._nursery.start(vm.attend, sandbox.settings.egress, secrets, check)
+
+    def _identity(self) -> wire.Identity:
+        sandbox = self._record
+        context, settings = sandbox.context, sandbox.settings
+        env = context.env | {
+            "E2B_SANDBOX": "true",
+            "E2B_SANDBOX_ID": sandbox.id,
+            "E2B_TEMPLATE_ID": settings.template_id,
+        }
+        mounts = [wire.Mount(drive.mount_path, drive.sub_path, drive.read_only) for drive in sandbox.snapshot.drives]
+        trusted_ca = self._host.vms.network.ca_pem if settings.egress.rules else b""
+        return wire.Identity(sandbox.id, env, context.user, context.workdir, mounts, trusted_ca)
+
+    async def _greet_again(self, vm: Vm) -> None:
+        """For a guest that has been running on its own. One that does not answer is woken whenever it gets to it."""
+        with trio.move_on_after(self._host.config.guest_answer_secs), suppress(ChannelClosed):
+            await vm.channel.greet(after_cut=True).answer()
+        if not vm.channel.closed:
+            vm.channel.wake(self._identity())
+
+    async def _check_vm(self) -> None:
+        vm = self._vm
+        if vm is None or self._id not in self._host.records.sandboxes:
+            return
+        if vm.vmm.process.has_ended() or (vm.channel.closed and not vm.channel.breached):
+            if self._record.state == "running":
+                await self._end(*await _cause_of_death(vm))
+            await self._drop_vm()
+        elif vm.channel.breached:
+            log.warning("starting a new channel", cause=vm.channel.closed)
+            vm.hang_up("")
+            if self._record.state == "running":
+                await self._greet_again(vm)
+
+    async def _drop_vm(self) -> None:
+        """For a sandbox that is not running."""
+        vm, self._vm = self._vm, None
+        sandbox = self._host.records.table.get(self._id)
+        if vm:
+            await self._host.vms.destroy(vm)
+        elif sandbox and sandbox.vm:
+            await self._host.vms.remove(sandbox.vm.id, sandbox.vm.pid)
+        if sandbox and sandbox.vm:
+            await self._write(replace(sandbox, vm=None))
+
+    async def _end(self, reason: Reason, message: str) -> None:
+        # The record stays for a while, but not the layers or the settings, which may be secret.
+        sandbox = self._record
+        remains = replace(
+            sandbox,
+            snapshot=replace(sandbox.snapshot, disk=(), drives=(), memory=(), device_state=None, context=Context()),
+            settings=Settings(team=sandbox.settings.team, template_id=sandbox.settings.template_id),
+            context=Context(),
+        )
+        await self._write(self._moved("end", remains, f"ended: {message}", ending=Ending(reason, message, time.time())))
+        log.info("ended", reason=reason, detail=message)
+        if self._vm:
+            self._vm.vmm.process.kill()
+            self._vm.channel.close(f"the sandbox has ended: {message}")
+        if sandbox.state == "running":
+            await self._host.extension.stopped(sandbox)
+
+    # Requests
+
+    async def _pause(self, *, keep_memory: bool, agent_answers: bool = True) -> None:
+        vm = self._running_vm("pause")
+        with self._host.layers.lease() as lease:
+            await (vm.stop(flush_disk=not keep_memory) if agent_answers else vm.vmm.stop())
+            async with _carrying_on_after_failure(vm):
+                snapshot = await self._snapshot(vm, lease, keep_memory=keep_memory, clones=1, carry_on=False)
+                await self._host.layers.sync(snapshot.layers)
+                paused = self._moved("pause", note="paused", snapshot=snapshot, deadline=time.time())
+                await self._write(replace(paused, unresponsive_at_pause=not agent_answers))
+        vm.hang_up("the sandbox was paused")
+        self._not_before = time.time() + (self._host.config.frozen_secs if keep_memory else 0)
+        await self._host.extension.stopped(paused)
+
+    async def _resume(self, seconds: float, *, keep_memory: bool = True) -> None:
+        sandbox = self._record
+        if sandbox.unresponsive_at_pause and keep_memory:
+            raise Conflict(
+                f"sandbox {self._id!r} did not answer at its deadline, so only its disk was kept; "
+                "connect with memory=false to boot it from that"
+            )
+        sandbox = replace(sandbox, timeout_seconds=seconds, unresponsive_at_pause=False)
+        if not keep_memory:
+            sandbox = replace(sandbox, snapshot=replace(sandbox.snapshot, memory=(), device_state=None))
+        with self._host.quotas.admitting(sandbox):
+            if self._vm and sandbox.snapshot.memory:
+                try:
+                    await self._vm.run()
+                    return await self._record_running(sandbox, "resume", self._vm)
+                except AgentEnvError as error:  # It is durable, so the frozen VM was only a short cut.
+                    log.warning("cannot thaw the frozen VM", error=str(error))
+            await self._drop_vm()
+            return await self._launch(sandbox, "resume")
+
+    async def _capture(self, lease: Lease, *, keep_memory: bool, clones: int) -> Sandbox:
+        vm = self._running_vm("capture")
+        with self._host.layers.lease() as own_lease:
+            await vm.stop(flush_disk=not keep_memory)
+            async with _carrying_on_after_failure(vm):
+                snapshot = await self._snapshot(vm, own_lease, keep_memory=keep_memory, clones=clones, carry_on=True)
+            lease.hold(snapshot.layers)
+            # Its next capture compares its memory with the last that was saved.
+            latest = snapshot if keep_memory else self._record.snapshot
+            await self._write(self._moved("capture", note=f"captured as {snapshot.id}", snapshot=latest))
+        return replace(self._record, snapshot=snapshot)
+
+    async def _snapshot(self, vm: Vm, lease: Lease, *, keep_memory: bool, clones: int, carry_on: bool) -> Snapshot:
+        sandbox, layers = self._record, self._host.layers
+        parent = replace(sandbox.snapshot, context=sandbox.context, extension_params=sandbox.settings.extension_params)
+        return await capture(vm, parent, layers, lease, keep_memory=keep_memory, clones=clones, carry_on=carry_on)
+
+    async def _set_timeout(self, seconds: float, *, only_later: bool) -> None:
+        changed = self._moved("update", timeout_seconds=seconds, deadline=time.time() + seconds)
+        if not only_later or changed.deadline > self._record.deadline:
+            await self._write(changed)
+
+    async def _set_egress(self, policy: Policy) -> None:
+        vm, old = self._running_vm("update"), self._record.settings
+        await vm.egress.update(policy)
+        try:
+            await self._write(self._moved("update", note="network updated", settings=replace(old, egress=policy)))
+        except AgentEnvError:
+            await vm.egress.update(old.egress)
+            raise
+        if policy.rules:  # The guest must now trust the authority that signs for those hosts.
+            vm.channel.wake(self._identity(), set_clock=False)
+
+    async def _open_guest(self) -> Channel:
+        sandbox = self._record
+        if sandbox.state == "paused":
+            if not (sandbox.settings.lifecycle.auto_resume and sandbox.snapshot.memory):
+                raise NotFound(f"sandbox {self._id!r} was not found among the running ones: it is paused")
+            await self._resume(max(sandbox.timeout_seconds, self._host.config.auto_resume_min_sandbox_timeout_secs))
+        assert self._vm
+        return self._vm.channel
+
+    # Time
+
+    def _alarm(self) -> float:
+        if self._vm is None:
+            return math.inf
+        sandbox = self._record
+        due = max(sandbox.deadline if sandbox.state == "running" else 0, self._not_before)
+        return trio.current_time() + due - time.time()
+
+    async def _on_alarm(self) -> None:
+        await self._check_vm()
+        if self._vm is None:
+            return
+        lifecycle = self._record.settings.lifecycle
+        try:
+            if self._record.state == "paused":
+                await self._drop_vm()
+            elif lifecycle.on_timeout == "kill":
+                await self._end("deadline", "its timeout ran out")
+            else:
+                try:
+                    await self._pause(keep_memory=lifecycle.keep_memory)
+                except (GuestUnresponsive, ChannelClosed):  # Or a guest could outlive its deadline by keeping silent.
+                    await self._pause(keep_memory=False, agent_answers=False)
+        except AgentEnvError as error:
+            log.error("cannot act on the deadline", error=str(error))
+            self._not_before = time.time() + RETRY_SECONDS
+
+
+@asynccontextmanager
+async def _carrying_on_after_failure(vm: Vm) -> AsyncIterator[None]:
+    """Cancellation needs nothing here: the actor that adopts the VM continues it."""
+    try:
+        yield
+    except AgentEnvError:
+        if vm.channel.quiet:
+            await vm.run()
+            vm.wake()
+        raise
+
+
+async def _cause_of_death(vm: Vm) -> tuple[Reason, str]:
+    with trio.move_on_after(5):
+        if await vm.vmm.guest_shut_down():
+            panic = re.search(r"Kernel panic[^\r\n]{0,200}", vm.console())
+            return "guest_shutdown", f"its guest stopped: {panic[0]}" if panic else "its guest rebooted or powered off"
+    return "host_fault", "its VMM ended unexpectedly"

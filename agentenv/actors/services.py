@@ -1,0 +1,16 @@
+"""All that the API can reach: the node, and what is built on top of it."""
+
+from agentenv.actors.builds import Builds
+from agentenv.actors.images import Images
+from agentenv.actors.monitoring import Monitoring
+from agentenv.actors.node import Node
+
+
+class Services:
+    """Made before the node's supervisor runs. Each adds its own actors to that."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.monitoring = Monitoring(node)
+        self.images = Images(node)
+        self.builds = Builds(node, self.images)

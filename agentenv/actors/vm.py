@@ -1,0 +1,270 @@
+"""A VM and all that goes with it. It is no actor: a pool owns it first, and then a sandbox."""
+
+import hashlib
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import trio
+from msgspec.structs import replace
+
+from agentenv import files
+from agentenv.actors import device
+from agentenv.actors.device import DeviceMessage, Devices
+from agentenv.actors.memory import Memories
+from agentenv.errors import AgentEnvError, GuestUnresponsive
+from agentenv.guest import wire
+from agentenv.model import Accelerator, Machine, Stack, VmRecord, new_id
+from agentenv.net.network import Egress, Network
+from agentenv.net.policy import Policy
+from agentenv.net.requests import Secrets
+from agentenv.net.slot import Slot
+from agentenv.storage.memory import Ram
+from agentenv.supervisor import Address
+from agentenv.tasks import gather, in_thread, within
+from agentenv.vmm import process, qemu
+from agentenv.vmm.cgroups import Cgroups
+from agentenv.vmm.channel import Channel
+from agentenv.vmm.jail import Jail
+from agentenv.vmm.qmp import VmmGone
+
+BOOT_SECONDS_MAX = 300
+
+
+def host_name(home: Path) -> str:
+    """What sets this home's processes and cgroups apart from another server's."""
+    return "aenv-" + hashlib.sha256(bytes(home)).hexdigest()[:8]
+
+
+class Shape(msgspec.Struct, frozen=True):
+    """What a VMM is fixed to once it is spawned."""
+
+    kit: str
+    accelerator: Accelerator
+    machine: Machine
+    mapped: Stack  # Empty for one that boots.
+    drives_mib: tuple[int, ...]
+
+
+class Vm:
+    """Handles only: closing them, or dying with them, leaves the VM as it is."""
+
+    def __init__(self, vms: "Vms", record: VmRecord, machine: Machine, slot: Slot, console_fd: int | None) -> None:
+        self.record = record
+        self.machine = machine
+        self.vmm = qemu.Qemu(record.pid, vms.sockets / record.id)
+        self.slot = slot
+        self.egress: Egress
+        self.state_to_load: bytes | None = None
+        self.must_boot = False
+        self.flattened_bytes = 0  # How much it had written when its memory was last saved as a flat layer.
+        self._vms = vms
+        self._console_fd = console_fd
+        self._attending = trio.CancelScope()
+        self._nursery: trio.Nursery
+        self._closed = False
+
+    @property
+    def channel(self) -> Channel:
+        return self.vmm.channel
+
+    @property
+    def disks(self) -> list[Address[DeviceMessage]]:
+        return [self._vms.devices.leases.owner(name) for name in self.record.devices]
+
+    @property
+    def ram(self) -> Ram:
+        return Ram(self.record.pid, self.vmm.ram_address, self.machine.memory_mib << 20)
+
+    def console(self) -> str:
+        return "" if self._console_fd is None else qemu.read_console(self._console_fd)
+
+    async def attend(
+        self, policy: Policy, secrets: Secrets, on_exit: Callable[[], None], *, task_status: trio.TaskStatus[None]
+    ) -> None:
+        """Put the policy in force, then carry the channel and serve the network until closed or cancelled."""
+        self._attending = trio.CancelScope()
+        with self._attending:
+            async with trio.open_nursery() as self._nursery:
+                self.egress = await self._nursery.start(self._vms.network.serve, self.slot, policy, secrets)
+                self._nursery.start_soon(self.channel.run)
+                task_status.started()
+                await self.vmm.process.wait()
+                on_exit()
+                await trio.sleep_forever()
+
+    def hang_up(self, why: str) -> None:
+        """Fail all that is using the channel. The next user greets the guest anew."""
+        self.vmm.hang_up(why)
+        self._nursery.start_soon(self.channel.run)
+
+    async def run(self) -> None:
+        """Let the CPUs run. The guest's user processes stay frozen until `wake`."""
+        state, self.state_to_load = self.state_to_load, None
+        with self.patience("the VMM"):
+            await (self.vmm.load_and_run(state) if state else self.vmm.run())
+        if self.must_boot:
+            with trio.move_on_after(BOOT_SECONDS_MAX) as limit:
+                await self.channel.wait_for_boot()
+            if limit.cancelled_caught or self.channel.closed:
+                raise AgentEnvError(f"the guest did not boot; its console ends:\n{self.console()[-2000:]}")
+
+    def wake(self, identity: wire.Identity | None = None) -> None:
+        """Follows `run`. No need to wait: the agent takes requests in order, so any later one finds it awake."""
+        self.channel.wake(identity, continued_ns=None if self.must_boot else self.vmm.continued_ns)
+        self.must_boot = False
+
+    async def stop(self, *, flush_disk: bool = False) -> None:
+        """Bring the guest to rest: from the return on, nothing writes to its memory or its disk."""
+        try:
+            with self.patience("the sandbox's agent"):
+                await self.channel.quiesce(flush_disk=flush_disk).answer()
+        except AgentEnvError:
+            if not self.channel.closed:
+                self.channel.wake(set_clock=False)
+            raise
+        with self.patience("the VMM"):
+            await self.vmm.stop()
+
+    def patience(self, who: str) -> AbstractContextManager[None]:
+        seconds = self._vms.answer_seconds
+        return within(seconds, lambda: GuestUnresponsive(f"{who} did not answer within {seconds:g} s"))
+
+    def close(self, why: str) -> None:
+        if not self._closed:
+            self._closed = True
+            self._attending.cancel()
+            self.vmm.close(why)
+            self.slot.close()
+            if self._console_fd is not None:
+                os.close(self._console_fd)
+
+
+class Vms:
+    """Makes, finds and removes VMs. All that a VM has on the host goes by its id, so removing one needs only that."""
+
+    def __init__(
+        self, home: Path, kits: Path, network: Network, devices: Devices, memories: Memories, patience: float
+    ) -> None:
+        self.sockets = home / "vms"
+        self.sockets.mkdir(exist_ok=True)
+        self.network = network
+        self.devices = devices
+        self.answer_seconds = patience
+        self.cgroups = Cgroups(host_name(home))
+        self._prefix = f"{host_name(home)}-"
+        self._kits = kits
+        self._memories = memories
+        self._jails: dict[str, Jail] = {}
+
+    def hold(self, vm: VmRecord) -> None:
+        self.devices.leases.hold(vm.id, vm.devices)
+        self._memories.hold(vm.id, vm.mapped)
+
+    async def spawn(self, shape: Shape, slot: Slot, *, idle: bool) -> Vm:
+        """A VMM that has never run, with empty disks. It takes over the slot. An `idle` one is not yet confined."""
+        plan = VmRecord(new_id(), 0, shape.mapped, 1 + len(shape.drives_mib))
+        self.hold(plan)
+        with trio.CancelScope(shield=True):  # So that no descriptor or process is made and then not known of.
+            try:
+                vm = await self._spawn(plan, shape, slot)
+            except Exception:
+                await in_thread(slot.close)
+                await self.remove(plan.id, (await in_thread(self.running)).get(plan.id))
+                raise
+        async with self.destroying_on_failure(vm):
+            place = partial(self.cgroups.run_when_idle, vm.record.pid)
+            try:
+                with vm.patience("the VMM"):
+                    await gather(vm.vmm.attach, partial(in_thread, place) if idle else partial(self.confine, vm))
+            except VmmGone:
+                raise AgentEnvError(f"the VMM did not start: {vm.console()[-2000:]}") from None
+        return vm
+
+    async def confine(self, vm: Vm) -> None:
+        await in_thread(self.cgroups.confine, vm.record.id, vm.record.pid, vm.machine)
+
+    async def adopt(self, record: VmRecord, machine: Machine) -> Vm:
+        """Take hold of a VM that an earlier actor, or an earlier server, had. Raises VmmGone."""
+        with ExitStack() as on_failure:
+            try:
+                if process.name_of(record.pid) != self._prefix + record.id:
+                    raise FileNotFoundError
+                slot = await self.network.adopt_slot(record.pid)
+            except (FileNotFoundError, ProcessLookupError):
+                raise VmmGone("the VMM has ended") from None
+            on_failure.callback(slot.close)
+            vm = Vm(self, record, machine, slot, None)
+            on_failure.callback(vm.close, "the server could not take the sandbox over")
+            with vm.patience("the VMM"):
+                await vm.vmm.attach()
+            on_failure.pop_all()
+        return vm
+
+    @asynccontextmanager
+    async def destroying_on_failure(self, vm: Vm) -> AsyncIterator[Vm]:
+        """For a VM that no record names yet, so that nobody else would remove it."""
+        try:
+            yield vm
+        except BaseException:
+            await self.destroy(vm)
+            raise
+
+    async def destroy(self, vm: Vm, why: str = "the sandbox's VM has stopped") -> None:
+        vm.close(why)
+        await self.remove(vm.record.id, vm.record.pid)
+
+    async def remove(self, vm_id: str, pid: int | None) -> None:
+        """End the VMM and release all it had. Can be repeated, and cannot be cancelled."""
+        with trio.CancelScope(shield=True):
+            if pid:
+                await process.end(pid, self._prefix + vm_id)
+            try:
+                await in_thread(self._remove_files, vm_id)
+            finally:
+                self.devices.leases.release(vm_id)
+                self._memories.hold(vm_id, ())
+
+    def running(self) -> dict[str, int]:
+        """The pid of each of this home's VMMs. Blocks."""
+        return process.named(self._prefix)
+
+    def known(self) -> dict[str, int | None]:
+        """Every VM of this home that has left any trace on the host, with its pid if it has one. Blocks."""
+        return {**dict.fromkeys({*os.listdir(self.sockets), *self.cgroups.vms()}), **self.running()}
+
+    def close(self) -> None:
+        while self._jails:
+            self._jails.popitem()[1].close()
+
+    async def _spawn(self, plan: VmRecord, shape: Shape, slot: Slot) -> Vm:
+        assert slot.tap_fd is not None
+        if shape.kit not in self._jails:
+            jail = await in_thread(Jail, self._kits / shape.kit)
+            if self._jails.setdefault(shape.kit, jail) is not jail:
+                jail.close()
+        with ExitStack() as lent, ExitStack() as on_failure:
+            disk_fds = []
+            for name, size_mib in zip(plan.devices, (shape.machine.disk_mib, *shape.drives_mib), strict=True):
+                disk_fds.append(await self.devices.leases.owner(name).ask(device.Open(size_mib << 20)))
+                lent.callback(os.close, disk_fds[-1])
+            memory = await self._memories.open(shape.mapped) if shape.mapped else None
+            if memory:
+                lent.callback(os.close, memory.fd)
+            console_fd = qemu.open_console()
+            on_failure.callback(os.close, console_fd)
+            hardware = qemu.Hardware(shape.machine, shape.accelerator, memory, disk_fds, slot.net_fd, slot.tap_fd)
+            jail, name = self._jails[shape.kit], self._prefix + plan.id
+            pid = await in_thread(qemu.spawn, jail, name, self.sockets / plan.id, hardware, console_fd)
+            slot.close_tap()
+            vm = Vm(self, replace(plan, pid=pid), shape.machine, slot, console_fd)
+            vm.must_boot = not memory
+            on_failure.pop_all()
+            return vm
+
+    def _remove_files(self, vm_id: str) -> None:
+        self.cgroups.release(vm_id)
+        files.remove(self.sockets / vm_id)

@@ -1,0 +1,5 @@
+"""Routes for accounts."""
+
+from agentenv.http.control.routing import Routes
+
+route = Routes()

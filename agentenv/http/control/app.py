@@ -1,0 +1,115 @@
+"""The Quart app: it checks the key, hands the request to its route, and turns every failure into E2B's JSON."""
+
+from collections.abc import AsyncIterator, Mapping
+from functools import partial
+from typing import Any
+
+import msgspec
+import structlog
+import trio
+from quart import Response, request
+from quart_trio import QuartTrio
+from werkzeug.exceptions import HTTPException
+
+from agentenv.actors.services import Services
+from agentenv.errors import AgentEnvError, Busy, Forbidden, Invalid, Unavailable
+from agentenv.http.control import (
+    accounts,
+    images,
+    listing,
+    observing,
+    operator,
+    sandboxes,
+    secrets,
+    snapshots,
+    templates,
+)
+from agentenv.http.control.routing import Call, Route
+from agentenv.http.traffic.exchange import Receive, Send
+from agentenv.http.traffic.request import Scope
+from agentenv.tasks import within
+
+BODY_IDLE_SECONDS_MAX = 120
+_AREAS = (sandboxes, listing, observing, snapshots, templates, images, secrets, accounts, operator)
+ROUTES: list[Route] = [route for area in _AREAS for route in area.route]
+
+log = structlog.get_logger()
+
+
+class Control:
+    """An ASGI app."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._quart = app = QuartTrio(__name__, static_folder=None)
+        app.config["MAX_CONTENT_LENGTH"] = None
+        app.url_map.merge_slashes = False
+        for route in ROUTES:
+            view = partial(self._answer, route)
+            app.add_url_rule(route.path, f"{route.method} {route.path}", view, methods=[route.method])
+        app.register_error_handler(Exception, _failure)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            # Quart would take in a body as fast as it comes, however large. So handlers read it, and Quart sees none.
+            body = _Body(receive)
+            scope, receive = {**scope, "body": body}, body.receive_for_quart
+        await self._quart(scope, receive, send)  # type: ignore[arg-type]
+
+    async def _answer(self, route: Route, **path: str) -> Response:
+        team = ""
+        if route.access != "public":
+            key = self._services.node.accounts.authenticate(request.headers.get("X-API-Key", ""))
+            if route.access == "admin" and not key.admin:
+                raise Forbidden("this route needs an admin's key")
+            team = key.team
+        scope: Mapping[str, Any] = request.scope
+        call = Call(self._services, team, request.headers.get, scope["body"])
+        reply = await route.answer(call, path, request.args.to_dict() if route.query else {})
+        return _json(reply.value, reply.status or route.statuses[0], reply.headers)
+
+
+class _Body(AsyncIterator[bytes]):
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._all_read = trio.Event()
+
+    async def __anext__(self) -> bytes:
+        if self._all_read.is_set():
+            raise StopAsyncIteration
+        with within(BODY_IDLE_SECONDS_MAX, lambda: Invalid(f"the body stalled for {BODY_IDLE_SECONDS_MAX} s")):
+            message = await self._receive()
+        if message["type"] != "http.request":
+            raise Invalid("the client left before it had sent the whole body")
+        if not message.get("more_body"):
+            self._all_read.set()
+        return bytes(message.get("body", b""))
+
+    async def receive_for_quart(self) -> Any:
+        """All that can still come is the news that the client has left."""
+        await self._all_read.wait()
+        return await self._receive()
+
+
+async def _failure(error: Exception) -> Response:
+    headers = {}
+    body: dict[str, object]
+    if isinstance(error, AgentEnvError):
+        body = {"code": error.status, "message": str(error)} | ({"error_code": error.code} if error.code else {})
+        if isinstance(error, Busy | Unavailable):
+            headers["Retry-After"] = "1"
+    elif isinstance(error, HTTPException):
+        body = {"code": error.code, "message": f"{request.method} {request.path[:200]}: {error.name.lower()}"}
+        headers = {name: value for name, value in error.get_headers() if name == "Allow"}
+    else:
+        body = {"code": 500, "message": "the server failed; its log has the cause"}
+    status = body["code"]
+    assert isinstance(status, int)
+    if status == 500:
+        log.error("request failed", method=request.method, path=request.path, exc_info=error)
+    return _json(body, status, headers)
+
+
+def _json(value: object, status: int, headers: Mapping[str, str] | None = None) -> Response:
+    body = b"" if status == 204 else msgspec.json.encode(value)
+    return Response(body, status, dict(headers or {}), content_type="application/json")

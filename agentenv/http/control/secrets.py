@@ -1,0 +1,5 @@
+"""Routes for secrets."""
+
+from agentenv.http.control.routing import Routes
+
+route = Routes()

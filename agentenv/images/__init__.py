@@ -1,0 +1,1 @@
+"""From what users bring, OCI images and Dockerfiles, to layers and build steps."""

@@ -1,0 +1,7 @@
+"""The operator's `[build]` section."""
+
+import msgspec
+
+
+class BuildConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass

@@ -1,0 +1,102 @@
+"""`aenv-server`: reads the config, builds the tree of actors, and runs it until it is told to stop."""
+
+import argparse
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from functools import partial
+from pathlib import Path
+
+import structlog
+import trio
+
+from agentenv.actors import stock
+from agentenv.actors.node import open_node
+from agentenv.actors.services import Services
+from agentenv.config import Config, load
+from agentenv.errors import AgentEnvError, Invalid
+from agentenv.http import listener
+from agentenv.supervisor import Supervisor
+from agentenv.tasks import ungrouped
+
+log = structlog.get_logger()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="aenv-server", description="Run microVM sandboxes behind the E2B API.")
+    parser.add_argument("--config", type=Path, default=os.environ.get("AENV_CONFIG_PATH") or None, metavar="FILE")
+    parser.add_argument("--setup-only", action="store_true", help="build the kit and the base template, then exit")
+    arguments = parser.parse_args()
+    _configure_logging()
+    try:
+        config = load(arguments.config, os.environ)
+        if os.geteuid() != 0:
+            raise Invalid("the server must run as root: it makes namespaces, cgroups and FUSE mounts")
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        with ungrouped():
+            trio.run(_run_until_signal, config, None if arguments.setup_only else listener.bind(config.api_addr))
+    except AgentEnvError as error:
+        sys.exit(f"aenv-server: {error}")
+
+
+async def _run_until_signal(config: Config, port: socket.socket | None) -> None:
+    async def stop_on_signal() -> None:
+        await anext(signals)
+        log.info("stopping; running sandboxes carry on")
+        nursery.cancel_scope.cancel()
+
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(stop_on_signal)
+            await _run(config, port)
+            nursery.cancel_scope.cancel()
+
+
+async def _run(config: Config, port: socket.socket | None) -> None:
+    async with open_node(config) as node, trio.open_nursery() as nursery:
+        services = Services(node)
+        if node.accelerator == "tcg":
+            log.warning("guests are emulated, which is about 10 times slower than KVM")
+        root = Supervisor("rest_for_one")
+        root.child("node", node.supervisor)
+        nursery.start_soon(root)
+        base = await stock.ensure_base(node)
+        if port is None:
+            await stock.ensure_extras(node)
+            log.info("set-up is complete")
+            nursery.cancel_scope.cancel()
+            return
+        node.restorer.keep_ready(base)
+        gc.freeze()  # What exists by now stays, so later collections need not walk it.
+        root.child("http", partial(listener.serve, services, port))
+        log.info("listening", address=config.api_addr, home=str(config.home))
+        try:
+            await stock.ensure_extras(node)
+        except AgentEnvError as error:
+            log.error("cannot build a stock template; the next start tries again", error=str(error))
+
+
+def _configure_logging() -> None:
+    structlog.configure(
+        processors=[
+            structlog.contextvars.merge_contextvars,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("iso"),
+            # The plain formatter, since the fancy ones print local variables, and some of those are secrets.
+            structlog.dev.ConsoleRenderer(
+                colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
+            ),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+
+
+if __name__ == "__main__":
+    main()

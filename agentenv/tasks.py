@@ -1,0 +1,74 @@
+"""Small ways to wait that keep an expected error plain, so that it can be a reply."""
+
+import errno
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, TypeVarTuple
+
+import trio
+
+from agentenv.errors import AgentEnvError, NoSpace
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+
+async def gather(*jobs: Callable[[], Awaitable[Any]]) -> list[Any]:
+    """Run jobs side by side, each to its end. Return their results, or raise the first one's error."""
+    if len(jobs) == 1:
+        return [await jobs[0]()]
+    outcomes: list[Any] = [None] * len(jobs)
+
+    async def run(index: int) -> None:
+        try:
+            outcomes[index] = await jobs[index]()
+        except Exception as error:
+            outcomes[index] = error
+
+    async with trio.open_nursery() as nursery:
+        for index in range(len(jobs)):
+            nursery.start_soon(run, index)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
+
+
+async def in_thread(function: Callable[[*Ts], T], *arguments: *Ts) -> T:
+    """Run blocking work. Once begun it finishes, even if the caller is cancelled."""
+    try:
+        return await trio.to_thread.run_sync(function, *arguments)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise NoSpace("the server's disk is full") from error
+        raise AgentEnvError(f"the host refused: {error}") from error
+
+
+@contextmanager
+def within(seconds: float, otherwise: Callable[[], AgentEnvError]) -> Iterator[None]:
+    with trio.move_on_after(seconds) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise otherwise()
+
+
+async def while_running(service: Callable[..., Awaitable[None]], job: Callable[[], Awaitable[T]]) -> T:
+    """Start a service as `nursery.start` does, do a job, and stop the service."""
+    with ungrouped():
+        async with trio.open_nursery() as nursery:
+            await nursery.start(service)
+            result = await job()
+            nursery.cancel_scope.cancel()
+    return result
+
+
+@contextmanager
+def ungrouped() -> Iterator[None]:
+    """Raise the lone error that nurseries have wrapped in groups."""
+    try:
+        yield
+    except ExceptionGroup as group:
+        error: Exception = group
+        while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        raise error from error.__cause__

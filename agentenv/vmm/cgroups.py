@@ -1,0 +1,86 @@
+"""A cgroup for each VMM, on version 1 or 2, so that even a VMM that its guest has taken over harms only itself.
+
+Every call blocks: moving a process waits for the kernel to pass a grace period, some milliseconds.
+"""
+
+import errno
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from agentenv.model import Machine
+
+VMM_MEMORY_MIB = 384  # Beyond the guest's: QEMU itself, translated code, and page tables.
+VMM_THREADS = 160  # Beyond one for each CPU: QEMU keeps up to 64 for each drive.
+
+_ROOT = Path("/sys/fs/cgroup")
+_CONTROLLERS = ("cpu", "memory", "pids")
+_PERIOD_US = 100_000
+
+
+class Cgroups:
+    """`name` holds a group for each VM. Beside it, `name-idle` gets only the CPU time that nothing else wants."""
+
+    def __init__(self, name: str) -> None:
+        self._unified = (_ROOT / "cgroup.controllers").exists()
+        if self._unified:  # At the top: version 2 gives no controllers below a group that holds processes, like ours.
+            self._parents = dict.fromkeys(_CONTROLLERS, _ROOT / name)
+        else:  # Inside the server's own groups, whose limits then hold for its VMs too.
+            lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
+            own = {controller: path[1:] for _, controllers, path in lines for controller in controllers.split(",")}
+            self._parents = {controller: _ROOT / controller / own[controller] / name for controller in _CONTROLLERS}
+        self._idle = self._parents["cpu"].with_name(f"{name}-idle")
+        for directory in (*self._parents.values(), self._idle):
+            directory.mkdir(exist_ok=True)
+        if self._unified:
+            for directory in (_ROOT, _ROOT / name):
+                (directory / "cgroup.subtree_control").write_text(" ".join(f"+{each}" for each in _CONTROLLERS))
+        if (self._idle / "cpu.idle").exists():
+            (self._idle / "cpu.idle").write_text("1")
+
+    def run_when_idle(self, pid: int) -> None:
+        (self._idle / "cgroup.procs").write_text(str(pid))
+
+    def confine(self, vm: str, pid: int, machine: Machine) -> None:
+        quota = (machine.cpus + 1) * _PERIOD_US  # One more for the devices.
+        memory = ((machine.memory_mib * 65 // 64) + VMM_MEMORY_MIB) << 20
+        limits = {
+            "cpu": ("cpu.max", f"{quota} {_PERIOD_US}") if self._unified else ("cpu.cfs_quota_us", quota),
+            "memory": ("memory.max" if self._unified else "memory.limit_in_bytes", memory),
+            "pids": ("pids.max", machine.cpus + VMM_THREADS),
+        }
+        for controller, (file, value) in limits.items():
+            (self._parents[controller] / vm).mkdir(exist_ok=True)
+            (self._parents[controller] / vm / file).write_text(str(value))
+        for parent in set(self._parents.values()):
+            (parent / vm / "cgroup.procs").write_text(str(pid))
+
+    def vms(self) -> set[str]:
+        return {group.name for parent in self._parents.values() for group in parent.iterdir() if group.is_dir()}
+
+    def release(self, vm: str) -> None:
+        for parent in set(self._parents.values()):
+            _remove(parent / vm)
+
+    def remove(self) -> None:
+        """Once every VM is released."""
+        for group in {*self._parents.values(), self._idle}:
+            _remove(group)
+
+
+def _remove(group: Path) -> None:
+    for _ in range(500):
+        try:
+            return group.rmdir()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+        for pid in (group / "cgroup.procs").read_text().split():
+            with suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
+        time.sleep(0.01)
+    return group.rmdir()

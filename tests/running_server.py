@@ -1,0 +1,144 @@
+"""A real server process for tests, benchmarks and the demo, with a home of its own."""
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+from agentenv import linux
+from agentenv.actors.vm import host_name
+from agentenv.files import link_or_copy
+from tests.prepared import CACHE, DEPS, ROOT, only_base, prepared_store
+
+
+def enter_closed_network():
+    """Move this thread, and all it starts, to a network namespace that has only loopback."""
+    linux.unshare(linux.CLONE_NEWNET)
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    for name in list(os.environ):
+        if name.startswith("E2B_") or name.lower().endswith("_proxy"):
+            del os.environ[name]
+    os.environ.update(_client_variables("http://127.0.0.1:1", "e2b_none"))
+
+
+def _client_variables(url, api_key):
+    urls = dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), url)
+    return urls | {"E2B_DOMAIN": "localhost", "E2B_API_KEY": api_key}
+
+
+def eventually(check, seconds=30):
+    """Call `check` until it is true or stops raising AssertionError, and return its result."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            result = check()
+            assert result or result is None, f"{check} gave {result!r}"
+            return result
+        except AssertionError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.05)
+
+
+class Server:
+    def __init__(self, home, config=""):
+        self.home = home
+        self.config = config
+        self.api_key = f"e2b_{secrets.token_hex(20)}"
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, headers={"X-API-Key": self.api_key}, timeout=120)
+        self.client_variables = _client_variables(self.url, self.api_key)
+        self.process = None
+
+    @property
+    def log(self):
+        return (self.home / "server.log").read_text()
+
+    def start(self):
+        (self.home / "aenv.toml").write_text(only_base(self.config))
+        variables = {
+            "API_ADDR": f"127.0.0.1:{self.port}",
+            "AENV_HOME_PATH": str(self.home),
+            "AENV_DEPS_PATH": str(DEPS),
+            "AENV_API_KEY": self.api_key,
+        }
+        command = [sys.executable, "-m", "agentenv.server", "--config", self.home / "aenv.toml"]
+        with (self.home / "server.log").open("a") as log:
+            self.process = subprocess.Popen(command, cwd=ROOT, env=os.environ | variables, stdout=log, stderr=log)
+        eventually(self._is_healthy, 300)
+
+    def kill(self, how=signal.SIGKILL):
+        self.process.send_signal(how)
+        return self.process.wait(120)
+
+    def kill_sandboxes(self):
+        while page := self.http.get("/v2/sandboxes").json():
+            for each in page:
+                self.http.delete(f"/sandboxes/{each['sandboxID']}")
+
+    def wait_for_pools(self):
+        eventually(
+            lambda: all(pool["ready"] >= pool["wanted"] for pool in self.http.get("/admin/pools").json().values()), 120
+        )
+
+    def processes(self):
+        """The command line of each process that belongs to this home, but the server's, by pid."""
+        found = {}
+        for entry in Path("/proc").glob("[0-9]*"):
+            try:
+                command = (entry / "cmdline").read_bytes().decode(errors="replace").split("\0")
+            except OSError:
+                continue
+            if str(self.home) in command or any(word.startswith(f"{host_name(self.home)}-") for word in command):
+                found[int(entry.name)] = command
+        return found
+
+    def _is_healthy(self):
+        if self.process.poll() is not None:
+            raise RuntimeError(f"the server ended:\n{self.log[-5000:]}")
+        try:
+            return self.http.get("/health").is_success
+        except httpx.TransportError:
+            return False
+
+
+@contextmanager
+def running_server(config="", store=None):
+    """The E2B variables point at it for the length of the block. Afterwards nothing of it is left."""
+    store = store or prepared_store()
+    home = Path(tempfile.mkdtemp(prefix="home-", dir=CACHE)).resolve()
+    shutil.copytree(store, home / "snapshot-store", symlinks=True, copy_function=link_or_copy, ignore=_LOCKS)
+    server, before = Server(home, config), dict(os.environ)
+    os.environ.update(server.client_variables)
+    try:
+        server.start()
+        yield server
+    finally:
+        os.environ.update(before)
+        try:
+            if server.process.poll() is not None:
+                server.start()
+            server.kill_sandboxes()
+            status = server.kill(signal.SIGTERM)
+            assert (status, server.processes()) == (0, {}), server.log[-5000:]
+        finally:
+            server.process.kill()
+            for pid in server.processes():
+                os.kill(pid, signal.SIGKILL)
+            server.http.close()
+            shutil.copy(home / "server.log", CACHE / "last-server.log")
+            shutil.rmtree(home)
+
+
+_LOCKS = shutil.ignore_patterns("server.lock")
