@@ -264,7 +264,7 @@ class _Actor:
             vm = await host.restorer.restore(snapshot, clones=clones, popular=popular)
             async with host.vms.destroying_on_failure(vm):
                 await self._attend(vm, sandbox)
-                await vm.run()
+                await (vm.run() if snapshot.memory else vm.boot(self._identity(sandbox)))
                 await self._record_running(replace(sandbox, snapshot=snapshot), event, vm)
 
     async def _record_running(self, sandbox: Sandbox, event: Event, vm: Vm) -> None:
@@ -277,7 +277,7 @@ class _Actor:
         self._vm, self._not_before = vm, 0
         if not vm.channel.closed:
             vm.channel.greet()
-            vm.wake(self._identity())
+            vm.wake(self._identity(running))
 
     async def _attend(self, vm: Vm, sandbox: Sandbox) -> None:
         check = partial(Address(self._mailbox).tell, Check())
@@ -285,8 +285,7 @@ class _Actor:
         with ungrouped():
             await self._nursery.start(vm.attend, sandbox.settings.egress, secrets, check)
 
-    def _identity(self) -> wire.Identity:
-        sandbox = self._record
+    def _identity(self, sandbox: Sandbox) -> wire.Identity:
         context, settings = sandbox.context, sandbox.settings
         env = context.env | {
             "E2B_SANDBOX": "true",
@@ -302,7 +301,7 @@ class _Actor:
         with trio.move_on_after(self._host.config.guest_answer_secs), suppress(ChannelClosed):
             await vm.channel.greet(after_cut=True).answer()
         if not vm.channel.closed:
-            vm.channel.wake(self._identity())
+            vm.channel.wake(self._identity(self._record))
 
     async def _check_vm(self) -> None:
         vm = self._vm
@@ -412,7 +411,7 @@ class _Actor:
             await vm.egress.update(old.egress)
             raise
         if policy.rules:  # The guest must now trust the authority that signs for those hosts.
-            vm.channel.wake(self._identity(), set_clock=False)
+            vm.channel.wake(self._identity(self._record), set_clock=False)
 
     async def _open_guest(self) -> Channel:
         sandbox = self._record

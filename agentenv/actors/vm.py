@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from agentenv import files
 from agentenv.actors import device
 from agentenv.actors.device import DeviceMessage, Devices
 from agentenv.actors.memory import Memories
-from agentenv.errors import AgentEnvError, GuestUnresponsive
+from agentenv.errors import AgentEnvError, GuestUnresponsive, Invalid
 from agentenv.guest import wire
 from agentenv.model import Accelerator, Machine, Stack, VmRecord, new_id
 from agentenv.net.network import Egress, Network
@@ -27,7 +27,7 @@ from agentenv.supervisor import Address
 from agentenv.tasks import gather, in_thread, within
 from agentenv.vmm import process, qemu
 from agentenv.vmm.cgroups import Cgroups
-from agentenv.vmm.channel import Channel
+from agentenv.vmm.channel import Channel, ChannelClosed, GuestError
 from agentenv.vmm.jail import Jail
 from agentenv.vmm.qmp import VmmGone
 
@@ -59,7 +59,7 @@ class Vm:
         self.slot = slot
         self.egress: Egress
         self.state_to_load: bytes | None = None
-        self.must_boot = False
+        self._never_stopped = False
         self.flattened_bytes = 0  # How much it had written when its memory was last saved as a flat layer.
         self._vms = vms
         self._console_fd = console_fd
@@ -106,16 +106,25 @@ class Vm:
         state, self.state_to_load = self.state_to_load, None
         with self.patience("the VMM"):
             await (self.vmm.load_and_run(state) if state else self.vmm.run())
-        if self.must_boot:
-            with trio.move_on_after(BOOT_SECONDS_MAX) as limit:
-                await self.channel.wait_for_boot()
-            if limit.cancelled_caught or self.channel.closed:
-                raise AgentEnvError(f"the guest did not boot; its console ends:\n{self.console()[-2000:]}")
+
+    async def boot(self, identity: wire.Identity) -> None:
+        """Instead of `run`, for a VM with no memory to continue from."""
+        await self.run()
+        with trio.move_on_after(BOOT_SECONDS_MAX), suppress(ChannelClosed):
+            await self.channel.wait_for_boot()
+            self.channel.greet()
+            try:
+                await self.channel.wake(identity).answer()
+            except GuestError as error:
+                raise Invalid(f"the guest cannot start: {error}") from None
+            self._never_stopped = True
+            return
+        raise AgentEnvError(f"the guest did not boot; its console ends:\n{self.console()[-2000:]}")
 
     def wake(self, identity: wire.Identity | None = None) -> None:
         """Follows `run`. No need to wait: the agent takes requests in order, so any later one finds it awake."""
-        self.channel.wake(identity, continued_ns=None if self.must_boot else self.vmm.continued_ns)
-        self.must_boot = False
+        self.channel.wake(identity, continued_ns=None if self._never_stopped else self.vmm.continued_ns)
+        self._never_stopped = False
 
     async def stop(self, *, flush_disk: bool = False) -> None:
         """Bring the guest to rest: from the return on, nothing writes to its memory or its disk."""
@@ -261,7 +270,6 @@ class Vms:
             pid = await in_thread(qemu.spawn, jail, name, self.sockets / plan.id, hardware, console_fd)
             slot.close_tap()
             vm = Vm(self, replace(plan, pid=pid), shape.machine, slot, console_fd)
-            vm.must_boot = not memory
             on_failure.pop_all()
             return vm
 

@@ -7,8 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
+import msgspec
+from msgspec.structs import replace
+
 from agentenv.guest import files, wire
 from agentenv.guest.cgroups import Cgroups
+from agentenv.guest.drives import mount_drives
 from agentenv.guest.entries import describe
 from agentenv.guest.failures import DONE, Refused, Reply, failure
 from agentenv.guest.handles import Handle, Handles
@@ -19,10 +23,12 @@ from agentenv.guest.network import Hostname, install_name_files
 from agentenv.guest.ports import Connection
 from agentenv.guest.processes import Follower, Process, Processes
 from agentenv.guest.reaper import Reaper
+from agentenv.guest.trust import trust
 from agentenv.guest.users import User, Users
 from agentenv.guest.warm_up import Rehearsal
 from agentenv.guest.watch import Watcher
 
+ENV_FILE = "/run/agentenv-env.json"
 _FIRST_IDENTITY = wire.Identity("sandbox", {}, "root", None)
 
 
@@ -34,6 +40,7 @@ class _Sandbox:
     hostname: Hostname
     handles: Handles
     identity: wire.Identity
+    published: int  # A file that shows its variables to programs that were started before it had them.
 
 
 class Agent:
@@ -44,12 +51,14 @@ class Agent:
         self._users = Users()
         reaper, available_bytes = Reaper(loop), memory_bytes()["MemAvailable"]
 
-        def sandbox(cgroup: str, hosts: int) -> _Sandbox:
+        def sandbox(cgroup: str, hosts: int, published: int) -> _Sandbox:
             processes = Processes(loop, reaper, Cgroups(loop, cgroup, available_bytes))
-            return _Sandbox(processes, Hostname(hosts), Handles(), _FIRST_IDENTITY)
+            return _Sandbox(processes, Hostname(hosts), Handles(), _FIRST_IDENTITY, published)
 
-        self._sandbox = self._real = sandbox("user", install_name_files())
-        self._stand_in = sandbox("warm-up", os.memfd_create("hosts"))
+        self._sandbox = self._real = sandbox(
+            "user", install_name_files(), os.open(ENV_FILE, os.O_WRONLY | os.O_CREAT, 0o644)
+        )
+        self._stand_in = sandbox("warm-up", os.memfd_create("hosts"), os.memfd_create("env"))
         self._real.hostname.set(_FIRST_IDENTITY.hostname)
 
     def run(self) -> NoReturn:
@@ -87,11 +96,22 @@ class Agent:
     def _wake(self, request: wire.Wake, _: Reply) -> wire.Done:
         self._link.speak_again()
         self._machine.refresh(request)
-        if request.identity:
-            self._sandbox.hostname.set(request.identity.hostname)
-            self._sandbox.identity = request.identity
-        self._sandbox.processes.cgroups.thaw()
+        try:
+            if request.identity:
+                self._become(request.identity)
+        finally:
+            self._sandbox.processes.cgroups.thaw()
         return DONE
+
+    def _become(self, identity: wire.Identity) -> None:
+        sandbox = self._sandbox
+        had_mounts, sandbox.identity = sandbox.identity.mounts, identity
+        sandbox.hostname.set(identity.hostname)
+        if identity.mounts and not had_mounts:
+            mount_drives(identity.mounts)
+        if identity.trusted_ca:
+            sandbox.identity = replace(identity, env=trust(identity.trusted_ca) | identity.env)
+        os.ftruncate(sandbox.published, os.pwrite(sandbox.published, msgspec.json.encode(sandbox.identity.env), 0))
 
     def _warm_up(self, _: wire.WarmUp, reply: Reply) -> None:
         """Other requests wait meanwhile, so none of them sees the stand-in."""

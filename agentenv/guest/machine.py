@@ -30,7 +30,8 @@ class Machine:
         fcntl.ioctl(self._random, _RNDRESEEDCRNG)
 
     def flush_disk(self) -> None:
-        checked(libc.syncfs(self._root), "sync the disk")
+        checked(libc.syncfs(self._root), "sync the disk")  # This one reports errors, and the next covers drives.
+        os.sync()
 
     def usage(self) -> wire.Usage:
         ticks = [int(field) for field in Path("/proc/stat").read_bytes().split(maxsplit=9)[1:9]]
