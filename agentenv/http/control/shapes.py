@@ -47,10 +47,12 @@ class NetworkUpdate(Egress, frozen=True, forbid_unknown_fields=True):
 
 class Network(Egress, frozen=True, forbid_unknown_fields=True):
     allow_public_traffic: bool | None = None
+    expose_localhost_ports: bool | None = None
     mask_request_host: Annotated[str, Meta(pattern=r"^[!-~]{1,255}$")] | None = None
     https_ports: Annotated[tuple[Port, ...], Meta(max_length=1024)] | None = None
 
     def ingress(self) -> Ingress:
+        refuse_unsupported(**{"exposeLocalhostPorts: false": self.expose_localhost_ports is False})
         return Ingress(self.allow_public_traffic is not False, self.mask_request_host, self.https_ports or ())
 
 
@@ -100,6 +102,8 @@ class Described(Shape, frozen=True, kw_only=True):
     sandbox_id: str
     client_id: str
     envd_version: str
+    cpu_count: int
+    memory_mb: int
     alias: str | None = None
 
 
@@ -112,11 +116,11 @@ class Connection(Described, frozen=True, kw_only=True):
 class Listed(Described, frozen=True, kw_only=True):
     started_at: datetime
     end_at: datetime
-    cpu_count: int
-    memory_mb: int
     disk_size_mb: int
     state: str
     metadata: dict[str, str]
+    paused_retention_seconds: int | None
+    expires_at: Annotated[datetime, Meta(description="When a paused sandbox's retention runs out.")] | None
     envd_unresponsive_at_pause: bool = False
 
 
@@ -150,16 +154,16 @@ def connection(sandbox: Sandbox, domain: str) -> Connection:
 
 
 def listed(sandbox: Sandbox) -> Listed:
-    machine = sandbox.snapshot.machine
+    retention = sandbox.settings.lifecycle.paused_seconds_max
     return Listed(
         **_described(sandbox),
         started_at=moment(sandbox.started_at),
         end_at=moment(sandbox.deadline),
-        cpu_count=machine.cpus,
-        memory_mb=machine.memory_mib,
-        disk_size_mb=machine.disk_mib,
+        disk_size_mb=sandbox.snapshot.machine.disk_mib,
         state=sandbox.state,
         metadata=sandbox.settings.metadata,
+        paused_retention_seconds=retention,
+        expires_at=moment(sandbox.deadline + retention) if retention and sandbox.state == "paused" else None,
         envd_unresponsive_at_pause=sandbox.unresponsive_at_pause,
     )
 
@@ -172,6 +176,7 @@ def detail(sandbox: Sandbox, domain: str) -> Detail:
         dns_servers=egress.dns_servers,
         rules=egress.rules or None,
         allow_public_traffic=ingress.public,
+        expose_localhost_ports=True,
         mask_request_host=ingress.mask_host,
         https_ports=ingress.https_ports or None,
     )
@@ -197,5 +202,7 @@ def _described(sandbox: Sandbox) -> dict[str, Any]:
         "sandbox_id": sandbox.id,
         "client_id": "agentenv",
         "envd_version": ENVD_VERSION,
+        "cpu_count": sandbox.snapshot.machine.cpus,
+        "memory_mb": sandbox.snapshot.machine.memory_mib,
         "alias": sandbox.settings.alias,
     }
