@@ -1,6 +1,6 @@
 """Time sandbox traffic through a real server, against the raw channel of a bare guest.
 
-As root: `python -m benches.traffic [latency] [bulk] [neighbour] [memory]`.
+As root: `python -m benches.traffic [memory] [latency] [bulk] [neighbour]`.
 """
 
 import http.client
@@ -149,7 +149,7 @@ def memory(server, client, **_):
 def main():
     download()
     enter_closed_network()
-    parts = {part.__name__: part for part in (latency, bulk, neighbour, memory)}
+    parts = {part.__name__: part for part in (memory, latency, bulk, neighbour)}  # A grown heap would hide growth.
     with (
         running_server() as server,
         Sandbox.create(timeout=3600) as sandbox,

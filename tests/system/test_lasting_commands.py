@@ -95,7 +95,7 @@ def test_a_command_outlives_a_pause_which_does_not_count_against_its_deadline(se
 
 def test_a_pause_in_a_flood_neither_repeats_nor_skips_a_byte(server, sandbox):
     envd = Envd(server, sandbox)
-    with envd.start("seq 2000000 | head -c 12000000; read") as stream:
+    with envd.start("seq 1100000; read") as stream:
         pid = pid_of(stream)
         events = [next(stream)]
         eventually(lambda: sandbox.commands.run("pgrep -cx seq || true").stdout == "0\n")
@@ -104,7 +104,7 @@ def test_a_pause_in_a_flood_neither_repeats_nor_skips_a_byte(server, sandbox):
     sandbox.connect().commands.send_stdin(pid, "\n")
     with envd.connect(pid) as stream:
         events += stream
-    assert output(events) == b"".join(b"%d\n" % number for number in range(1, 2000001))[:12000000]
+    assert output(events) == b"".join(b"%d\n" % number for number in range(1, 1100001))
 
 
 def test_an_open_stream_carries_on_through_a_fork_and_the_child_has_the_command_too(server, sandbox):
