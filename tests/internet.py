@@ -82,6 +82,11 @@ class Internet:
     def config(self, **egress: object) -> NetworkConfig:
         return NetworkConfig(EgressConfig(upstream_ca_file=str(self.ca_file), **egress), DnsConfig((RESOLVER,)))
 
+    def toml(self, *openings: str) -> str:
+        """The same for a server's config file."""
+        egress = f'upstream_ca_file = "{self.ca_file}"\nopenings = {json.dumps(openings)}'
+        return f'[network.egress]\n{egress}\n[network.dns]\nresolvers = ["{RESOLVER}"]\n'
+
     def forget(self) -> None:
         for seen in (self.requests, self.queries, self.datagrams):
             seen.clear()

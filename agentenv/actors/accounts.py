@@ -16,6 +16,7 @@ from agentenv.supervisor import Mailbox, Message
 
 KEYS_MAX = 100_000
 SECRETS_PER_TEAM_MAX = 10_000
+SECRET_ID_PREFIX = "sec_"
 _ID_DIGITS = 12
 
 Limit = Annotated[int, Meta(ge=0, le=2**53)] | None
@@ -39,6 +40,10 @@ class Quota(Struct, frozen=True):
     templates: Limit = None  # Snapshots too, each tag counted.
 
 
+class TooManySecrets(Conflict):
+    code = "secret_limit_reached"
+
+
 class Secret(Struct, frozen=True):
     id: str
     team: str
@@ -48,6 +53,11 @@ class Secret(Struct, frozen=True):
     version: int
     created_at: float
     updated_at: float
+    random_name: str | None = None  # If it has one, rules reach it by this alone.
+
+    @property
+    def placeholder(self) -> str:
+        return f"${{e2b.secrets.{self.random_name or self.name}}}"
 
     def __repr__(self) -> str:
         return f"Secret({self.id})"
@@ -75,6 +85,7 @@ class MakeSecret(Message["AccountMessage", Secret], frozen=True):
     name: str
     value: str
     metadata: dict[str, str]
+    randomized: bool
 
 
 class ChangeSecret(Message["AccountMessage", Secret], frozen=True):
@@ -97,6 +108,7 @@ class Accounts:
         self.keys = Table(database, "keys", Key)
         self.quotas = Table(database, "quotas", Quota)
         self._secrets = Table(database, "secrets", Secret)  # By team and name.
+        self._names = {each.random_name: each.name for each in self._secrets.all() if each.random_name}
         self._operator = Key("operator", _digest(operator_key), DEFAULT_TEAM, "operator", True, 0)
 
     def authenticate(self, text: str) -> Key:
@@ -114,11 +126,12 @@ class Accounts:
         found = self._secrets.get(_place(team, reference))
         if found := found or next((each for each in self.secrets(team) if each.id == reference), None):
             return found
-        raise NotFound(f"secret {reference!r} was not found")
+        raise NotFound(f"secret {reference[:200]!r} was not found")
 
     def secret_value(self, team: str, name: str) -> str | None:
-        found = self._secrets.get(_place(team, name))
-        return found.value if found else None
+        """By the name in its placeholder."""
+        found = self._secrets.get(_place(team, self._names.get(name, name)))
+        return found.value if found and (found.random_name or found.name) == name.lower() else None
 
     async def run(self, mailbox: Mailbox[AccountMessage]) -> None:
         while True:
@@ -135,17 +148,23 @@ class Accounts:
                 await self.keys.put(key_id, Key(key_id, _digest(text), team, name, admin, now))
                 return self.keys[key_id], text
             case RevokeKey(key_id):
-                if key_id not in self.keys:
-                    raise NotFound(f"key {key_id[:_ID_DIGITS]!r} was not found")
+                if key_id not in self.keys:  # It is not quoted: someone may have given the key itself.
+                    raise NotFound("there is no key with this id; GET /admin/keys lists them")
                 await self.keys.delete(key_id)
             case SetQuota(team, quota):
                 await self.quotas.put(team, quota)
-            case MakeSecret(team, name, value, metadata):
+            case MakeSecret(team, name, value, metadata, randomized):
                 if _place(team, name) in self._secrets:
                     raise Conflict(f"a secret named {name!r} already exists")
                 if len(self.secrets(team)) >= SECRETS_PER_TEAM_MAX:
-                    raise Invalid(f"the team already has {SECRETS_PER_TEAM_MAX} secrets, which is the limit")
-                return await self._keep(Secret(f"sec_{new_id()}", team, name.lower(), value, metadata, 1, now, now))
+                    raise TooManySecrets(f"the team already has {SECRETS_PER_TEAM_MAX} secrets, which is the limit")
+                secret_id, random_name = SECRET_ID_PREFIX + new_id(), f"v2.{new_id()}" if randomized else None
+                made = await self._keep(
+                    Secret(secret_id, team, name.lower(), value, metadata, 1, now, now, random_name)
+                )
+                if random_name:
+                    self._names[random_name] = made.name
+                return made
             case ChangeSecret(team, reference, value, metadata):
                 old = self.secret(team, reference)
                 metadata = old.metadata if metadata is None else metadata
@@ -153,7 +172,10 @@ class Accounts:
                     replace(old, value=value, metadata=metadata, version=old.version + 1, updated_at=now)
                 )
             case DeleteSecret(team, reference):
-                await self._secrets.delete(_place(team, self.secret(team, reference).name))
+                old = self.secret(team, reference)
+                await self._secrets.delete(_place(team, old.name))
+                if old.random_name:
+                    del self._names[old.random_name]
             case _:
                 assert_never(message)
         return None

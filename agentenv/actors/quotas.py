@@ -25,11 +25,10 @@ class Quotas:
             own = [each for each in everyone.values() if each.settings.team == team]
             running = [each for each in own if each.state != "paused" or each is sandbox or each.id in self._starting]
             memory_mib = sum(each.snapshot.machine.memory_mib for each in running)
-            # Harnesses wait for a free place when they see "maximum number of concurrent".
-            _check(team, "number of concurrent sandboxes", len(running), quota.running_sandboxes)
-            _check(team, "number of concurrent MiB of sandbox memory", memory_mib, quota.running_memory_mib)
+            _check(team, "sandboxes", len(running), quota.running_sandboxes)
+            _check(team, "MiB of sandbox memory", memory_mib, quota.running_memory_mib)
             if sandbox.state == "starting":
-                _check(team, "number of sandboxes, paused ones included", len(own), quota.sandboxes)
+                _check(team, "sandboxes, paused ones included", len(own), quota.sandboxes)
         self._starting[sandbox.id] = sandbox
         try:
             yield
@@ -38,9 +37,10 @@ class Quotas:
 
     def check_templates(self, team: str, count: int) -> None:
         if quota := self._accounts.quotas.get(team):
-            _check(team, "number of templates and snapshots", count, quota.templates)
+            _check(team, "templates and snapshots", count, quota.templates)
 
 
 def _check(team: str, what: str, wanted: int, limit: int | None) -> None:
     if limit is not None and wanted > limit:
-        raise OverQuota(f"team {team!r} has reached its maximum {what} ({limit})")
+        # Harnesses wait for a free place when they see "maximum number of concurrent".
+        raise OverQuota(f"team {team!r} has reached its maximum number of concurrent {what} ({limit})")

@@ -94,5 +94,5 @@ class Monitor:
             line = self._buffer[: end + 1]
             del self._buffer[: end + 1]
             return msgspec.json.decode(line, type=_Line)
-        except (OSError, msgspec.DecodeError) as error:
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise VmmGone(f"the VMM has ended ({error})") from None
