@@ -15,6 +15,7 @@ HEADER_VALUE_CHARACTERS_MAX = 8192
 QUOTED_CHARACTERS_MAX = 300
 
 SECRET_PLACEHOLDER = re.compile(r"\$\{e2b\.secrets\.([^{}]+)\}")
+RANDOMIZED_PLACEHOLDER = "${e2b.secrets.v2."
 _HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]{1,256}")
 CONTROL_CHARACTER = re.compile("[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 # These say where a request goes and where it ends, which is what the proxy has checked.
@@ -52,6 +53,15 @@ class Policy(msgspec.Struct, frozen=True):
             _check_headers(f"rules for {_quoted(host)}", host_rules)
             rules[pattern] = host_rules
         return msgspec.structs.replace(self, rules=rules)
+
+    def shown_rules(self) -> dict[str, tuple[Rule, ...]]:
+        """Without the headers that hold a randomized placeholder, which E2B treats as a credential."""
+
+        def shown(rule: Rule) -> Rule:
+            headers = rule.transform.headers.items()
+            return Rule(Transform({name: value for name, value in headers if RANDOMIZED_PLACEHOLDER not in value}))
+
+        return {host: tuple(map(shown, rules)) for host, rules in self.rules.items()}
 
 
 def _check_entries(field: str, entries: tuple[str, ...]) -> None:

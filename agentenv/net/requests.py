@@ -7,12 +7,10 @@ from http import HTTPStatus
 import h11
 
 from agentenv.net.greeting import host_of
-from agentenv.net.policy import CONTROL_CHARACTER, SECRET_PLACEHOLDER
+from agentenv.net.policy import CONTROL_CHARACTER, RANDOMIZED_PLACEHOLDER, SECRET_PLACEHOLDER
 from agentenv.net.relay import Refusal
 
 Secrets = Callable[[str], str | None]
-
-_RANDOMIZED_PLACEHOLDER = "${e2b.secrets.v2."
 
 
 def vetted(request: h11.Request, host: str, rule_headers: dict[str, str], secrets: Secrets) -> h11.Request:
@@ -33,7 +31,7 @@ def vetted(request: h11.Request, host: str, rule_headers: dict[str, str], secret
     headers = [(name, value) for name, value in request.headers.raw_items() if name.lower() not in dropped]
     for name, template in rule_headers.items():
         # E2B applies a randomized placeholder only for a guest that shows it knows the value.
-        if _RANDOMIZED_PLACEHOLDER not in template or sent.get(name.encode()) == template.strip().encode():
+        if RANDOMIZED_PLACEHOLDER not in template or sent.get(name.encode()) == template.strip().encode():
             headers.append((name.encode(), _filled(name, template, secrets)))
     return h11.Request(method=request.method, target=request.target, headers=headers)
 
