@@ -74,7 +74,8 @@ def remove(path: Path) -> None:
 @contextmanager
 def sole_use(directory: Path) -> Iterator[None]:
     """Create a directory that only root may enter, and keep other servers out of it."""
-    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    directory.mkdir(parents=True, exist_ok=True)
+    directory.chmod(0o700)
     with opened(directory / "server.lock", os.O_CREAT | os.O_RDWR) as fd:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -57,7 +57,7 @@ async def bare_vm(captured=None):
         ):
             memory = qemu.MemoryFile(memory_fd, 0) if captured else None
             hardware = qemu.Hardware(MACHINE, "tcg", memory, [disk_fd], slot.net_fd, slot.tap_fd)
-            pid = qemu.spawn(jail, "bare", directory / "sockets", hardware, console_fd)
+            pid = qemu.spawn(jail, "bare", directory / "sockets", hardware, console_fd, boot=not captured)
         vm = BareVm(qemu.Qemu(pid, directory / "sockets"), directory, console_fd)
         try:
             async with trio.open_nursery() as nursery:

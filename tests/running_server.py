@@ -5,19 +5,22 @@ import secrets
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import httpx
+import msgspec
 
 from agentenv import linux
 from agentenv.actors.vm import host_name
 from agentenv.files import link_or_copy
-from tests.prepared import CACHE, DEPS, ROOT, only_base, prepared_store
+from agentenv.model import Sandbox
+from tests.prepared import CACHE, DEPS, ROOT, download, only_base, prepared_store
 
 
 def enter_closed_network():
@@ -92,6 +95,15 @@ class Server:
             lambda: all(pool["ready"] >= pool["wanted"] for pool in self.http.get("/admin/pools").json().values()), 120
         )
 
+    def record(self, sandbox):
+        """What the database says of a sandbox."""
+        with closing(sqlite3.connect(f"file:{self.home}/records.db?mode=ro", uri=True)) as database:
+            (row,) = database.execute("SELECT record FROM sandboxes WHERE id = ?", [sandbox.sandbox_id]).fetchone()
+        return msgspec.json.decode(row, type=Sandbox)
+
+    def vmm_of(self, sandbox):
+        return self.record(sandbox).vm.pid
+
     def processes(self):
         """The command line of each process that belongs to this home, but the server's, by pid."""
         found = {}
@@ -142,3 +154,12 @@ def running_server(config="", store=None):
 
 
 _LOCKS = shutil.ignore_patterns("server.lock")
+
+
+if __name__ == "__main__":  # Run a command against a server that lasts only as long as it does.
+    download()
+    enter_closed_network()
+    with running_server() as temporary:
+        temporary.wait_for_pools()
+        status = subprocess.call(sys.argv[1:])
+    sys.exit(status)

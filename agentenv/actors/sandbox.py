@@ -100,6 +100,8 @@ class Capture(Message["SandboxMessage", Sandbox], frozen=True):
 class OpenGuest(Message["SandboxMessage", Channel], frozen=True):
     """Streams do not pass through the mailbox: the asker talks to the agent itself."""
 
+    may_resume: bool = True
+
 
 class Kill(Message["SandboxMessage", None], frozen=True):
     pass
@@ -191,19 +193,13 @@ class _Actor:
             case SetEgress(policy):
                 await self._set_egress(policy)
             case SetRetention(seconds_max):
-                lifecycle = replace(self._record.settings.lifecycle, paused_seconds_max=seconds_max)
-                await self._write(self._moved("retain", settings=replace(self._record.settings, lifecycle=lifecycle)))
+                await self._set_retention(seconds_max)
             case PatchParams(patch):
-                self._moved("update")
-                params = await self._host.extension.patch(self._record, patch)
-                await self._write(
-                    self._moved("update", settings=replace(self._record.settings, extension_params=params))
-                )
-                return params
+                return await self._patch_params(patch)
             case Capture(lease, keep_memory, clones):
                 return await self._capture(lease, keep_memory=keep_memory, clones=clones)
-            case OpenGuest():
-                return await self._open_guest()
+            case OpenGuest(may_resume):
+                return await self._open_guest(may_resume=may_resume)
             case Kill():
                 await self._end("killed", "it was killed")
             case Check():
@@ -363,7 +359,7 @@ class _Actor:
     async def _resume(self, seconds: float, *, keep_memory: bool = True) -> None:
         sandbox = self._record
         if sandbox.unresponsive_at_pause and keep_memory:
-            raise Conflict(
+            raise GuestUnresponsive(
                 f"sandbox {self._id!r} did not answer at its deadline, so only its disk was kept; "
                 "connect with memory=false to boot it from that"
             )
@@ -402,6 +398,20 @@ class _Actor:
         if not only_later or changed.deadline > self._record.deadline:
             await self._write(changed)
 
+    async def _set_retention(self, seconds_max: int | None) -> None:
+        """For a paused sandbox the time counts from now."""
+        sandbox = self._record
+        settings = replace(
+            sandbox.settings, lifecycle=replace(sandbox.settings.lifecycle, paused_seconds_max=seconds_max)
+        )
+        deadline = time.time() if sandbox.state == "paused" else sandbox.deadline
+        await self._write(self._moved("retain", settings=settings, deadline=deadline))
+
+    async def _patch_params(self, patch: Params) -> Params:
+        params = await self._host.extension.patch(self._moved("update"), patch)
+        await self._write(self._moved("update", settings=replace(self._record.settings, extension_params=params)))
+        return params
+
     async def _set_egress(self, policy: Policy) -> None:
         vm, old = self._running_vm("update"), self._record.settings
         await vm.egress.update(policy)
@@ -413,10 +423,10 @@ class _Actor:
         if policy.rules:  # The guest must now trust the authority that signs for those hosts.
             vm.channel.wake(self._identity(self._record), set_clock=False)
 
-    async def _open_guest(self) -> Channel:
+    async def _open_guest(self, *, may_resume: bool) -> Channel:
         sandbox = self._record
         if sandbox.state == "paused":
-            if not (sandbox.settings.lifecycle.auto_resume and sandbox.snapshot.memory):
+            if not (may_resume and sandbox.settings.lifecycle.auto_resume and sandbox.snapshot.memory):
                 raise NotFound(f"sandbox {self._id!r} was not found among the running ones: it is paused")
             await self._resume(max(sandbox.timeout_seconds, self._host.config.auto_resume_min_sandbox_timeout_secs))
         assert self._vm

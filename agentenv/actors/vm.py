@@ -267,7 +267,9 @@ class Vms:
             on_failure.callback(os.close, console_fd)
             hardware = qemu.Hardware(shape.machine, shape.accelerator, memory, disk_fds, slot.net_fd, slot.tap_fd)
             jail, name = self._jails[shape.kit], self._prefix + plan.id
-            pid = await in_thread(qemu.spawn, jail, name, self.sockets / plan.id, hardware, console_fd)
+            pid = await in_thread(
+                partial(qemu.spawn, jail, name, self.sockets / plan.id, hardware, console_fd, boot=not memory)
+            )
             slot.close_tap()
             vm = Vm(self, replace(plan, pid=pid), shape.machine, slot, console_fd)
             on_failure.pop_all()

@@ -70,6 +70,7 @@ class Table(Mapping[str, T], Generic[T]):
 
 @contextmanager
 def open_database(path: Path, *, may_create: bool) -> Iterator[Database]:
+    path.touch(0o600)
     try:
         with closing(sqlite3.connect(path, isolation_level=None, check_same_thread=False)) as connection:
             (version,) = connection.execute("PRAGMA user_version").fetchone()
@@ -78,7 +79,12 @@ def open_database(path: Path, *, may_create: bool) -> Iterator[Database]:
                 raise Damaged(f"{path} is missing or empty, but there are layers beside it; restore it, or move them")
             if version > VERSION:
                 raise Damaged(f"{path} has format {version}, from a newer release; this one reads up to {VERSION}")
-            for pragma in ("journal_mode = WAL", "synchronous = FULL", f"user_version = {VERSION}"):
+            for pragma in (
+                "journal_mode = WAL",
+                "synchronous = FULL",
+                "secure_delete = ON",
+                f"user_version = {VERSION}",
+            ):
                 connection.execute(f"PRAGMA {pragma}")
             yield Database(connection)
     except sqlite3.DatabaseError as error:

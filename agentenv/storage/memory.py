@@ -63,7 +63,7 @@ def save_delta(ram: Ram, pages: Integers, parent: Sequence[Path], target: Path) 
 
     def save(pages: Integers) -> Iterator[Index]:
         spare = np.empty((BATCH_PAGES, BLOCK_WORDS), np.uint64)
-        for numbers, content in _read_batches(ram, pages):
+        for numbers, content in read_batches(ram, pages):
             old = spare[: len(numbers)]
             stack.read_pages(numbers, old)
             changed = nonzero(np.bitwise_xor(old, content, out=old))
@@ -109,7 +109,7 @@ def start_flat(ram: Ram, pages: Integers, target: Path) -> FlatLayer:
     """Do the part of making a flat layer that needs the guest stopped: copy `pages`, leaving zeros as holes."""
 
     def save(pages: Integers) -> Iterator[Index]:
-        for numbers, content in _read_batches(ram, pages):
+        for numbers, content in read_batches(ram, pages):
             source = np.where(nonzero(content), FLAT_OFFSET // SECTOR_BYTES + numbers * BLOCK_SECTORS, ZEROS)
             index = Index.of_blocks(numbers, source)
             stored = index.stored()
@@ -182,7 +182,7 @@ class _MappedStack:
             out[places[its]] = self.blocks[layer][(extents.source[its] + into[its]) // BLOCK_SECTORS]
 
 
-def _read_batches(ram: Ram, pages: Integers) -> Iterator[tuple[Integers, Blocks]]:
+def read_batches(ram: Ram, pages: Integers) -> Iterator[tuple[Integers, Blocks]]:
     """Yield page numbers with their content, in a buffer that the next batch reuses."""
     buffer = np.empty((BATCH_PAGES, BLOCK_WORDS), np.uint64)
     for first in range(0, len(pages), BATCH_PAGES):

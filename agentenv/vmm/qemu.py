@@ -52,7 +52,7 @@ class Hardware(msgspec.Struct, frozen=True):
 
     machine: Machine
     accelerator: Accelerator
-    memory: MemoryFile | None  # With none the guest boots; with one the VMM waits for `load`.
+    memory: MemoryFile | None  # With none it starts as zeros.
     disk_fds: Sequence[int]  # The root first.
     net_fd: int
     tap_fd: int
@@ -105,8 +105,8 @@ def boot_arguments() -> list[str]:
     return ["-kernel", kit.KERNEL, "-initrd", kit.INITRD, "-append", " ".join(arguments)]
 
 
-def spawn(jail: Jail, name: str, sockets: Path, hardware: Hardware, console_fd: int) -> int:
-    """Start a stopped VMM that listens in the new directory `sockets`. Blocks briefly."""
+def spawn(jail: Jail, name: str, sockets: Path, hardware: Hardware, console_fd: int, *, boot: bool) -> int:
+    """Start a stopped VMM, to boot or to load a state, that listens in the new directory `sockets`. Blocks briefly."""
     machine, memory = hardware.machine, hardware.memory
     sockets.mkdir(mode=0o700, parents=True)
     with opened(sockets) as directory, _listen(directory, "monitor") as monitor, _listen(directory, "agent") as agent:
@@ -120,10 +120,11 @@ def spawn(jail: Jail, name: str, sockets: Path, hardware: Hardware, console_fd: 
         backend = f"id=m,size={machine.memory_mib}M,share=off"
         if memory:
             mapping = f"mem-path=/proc/self/fd/{memory.fd},offset={memory.offset},readonly=on,rom=off"
-            command += ["-object", f"memory-backend-file,{backend},{mapping}", "-incoming", "defer"]
+            command += ["-object", f"memory-backend-file,{backend},{mapping}"]
             fds.append(memory.fd)
         else:
-            command += ["-object", f"memory-backend-ram,{backend}", *boot_arguments()]
+            command += ["-object", f"memory-backend-ram,{backend}"]
+        command += boot_arguments() if boot else ["-incoming", "defer"]
         return jail.spawn(command, net_fd=hardware.net_fd, output_fd=console_fd, fds=fds)
 
 
@@ -161,7 +162,7 @@ class Qemu:
             try:
                 self.process = Process(pid)
                 handles.callback(self.process.close)
-                self._monitor = Monitor(handles.enter_context(_connect(sockets, "monitor")))
+                self.monitor = Monitor(handles.enter_context(_connect(sockets, "monitor")))
                 self._agent = handles.enter_context(_connect(sockets, "agent"))
             except (ProcessLookupError, FileNotFoundError, ConnectionRefusedError):
                 raise VmmGone("the VMM has ended") from None
@@ -174,9 +175,9 @@ class Qemu:
 
     async def attach(self) -> None:
         """Wait until the VMM is ready for commands."""
-        await self._monitor.execute("qmp_capabilities")
+        await self.monitor.execute("qmp_capabilities")
         address = ("human-monitor-command", {"command-line": "gpa2hva 0"})
-        added, found = await self._monitor.execute("add-fd", address, fds=[self._state_fd])
+        added, found = await self.monitor.execute("add-fd", address, fds=[self._state_fd])
         try:
             self._state_path = f"/proc/self/fd/{added['fd']}"
             self.ram_address = int(found.split()[-1], 16)
@@ -187,28 +188,28 @@ class Qemu:
         os.pwrite(self._state_fd, state, 0)
         # A `cont` that comes during the load takes effect after it.
         incoming = ("migrate-incoming", {"uri": f"file:{self._state_path}"})
-        await self._monitor.execute(incoming, "cont", until_event="RESUME")
+        await self.monitor.execute(incoming, "cont", until_event="RESUME")
 
     async def run(self) -> None:
-        await self._monitor.execute("cont")
+        await self.monitor.execute("cont")
 
     @property
     def continued_ns(self) -> int:
         """When the CPUs last began to run, by the host's clock."""
-        return self._monitor.resumed_ns
+        return self.monitor.resumed_ns
 
     async def stop(self) -> None:
         """Returns once the CPUs stand and no disk request is in flight."""
-        await self._monitor.execute("stop")
+        await self.monitor.execute("stop")
 
     async def save(self) -> bytes:
         """A stopped guest's device state, without its memory. The command needs no Xen."""
         # `live` would hand the disks over to a migration's target, and this guest may well run again.
-        await self._monitor.execute(("xen-save-devices-state", {"filename": self._state_path, "live": False}))
+        await self.monitor.execute(("xen-save-devices-state", {"filename": self._state_path, "live": False}))
         return os.pread(self._state_fd, STATE_BYTES_MAX, 0)
 
     async def guest_shut_down(self) -> bool:
-        return await self._monitor.guest_shut_down()
+        return await self.monitor.guest_shut_down()
 
     def hang_up(self, why: str) -> None:
         """Fail all that is using the channel of a quiet guest, and have a fresh one ready."""

@@ -12,7 +12,7 @@ from agentenv.errors import AgentEnvError, Invalid
 from agentenv.http.control import shapes
 from agentenv.http.control.routing import Call, Reply, Routes, Shape
 from agentenv.http.control.shapes import Connection, Detail, Seconds
-from agentenv.model import Sandbox, Settings, Snapshot
+from agentenv.model import Cpus, Machine, MemoryMib, Sandbox, Settings, Snapshot
 from agentenv.supervisor import Address
 
 TIMEOUT_SECONDS = 300
@@ -41,15 +41,16 @@ async def create(call: Call, body: shapes.NewSandbox) -> Reply[Connection]:
             )
             return await start(call, body, snapshot, image)
     template, snapshot = call.node.catalog.resolve(call.team, body.template_id)
-    machine = replace(
-        snapshot.machine,
-        cpus=body.cpu_count or snapshot.machine.cpus,
-        memory_mib=body.memory_mb or snapshot.machine.memory_mib,
-    )
-    if snapshot.memory and machine != snapshot.machine:
-        sizes = {"cpuCount": snapshot.machine.cpus, "memoryMB": snapshot.machine.memory_mib}
-        raise Invalid(f"{body.template_id!r} holds a running machine, so its size is fixed: {sizes}")
+    machine = _sized(snapshot.machine, body, fixed=bool(snapshot.memory))
     return await start(call, body, replace(snapshot, machine=machine), template.id, template.name)
+
+
+def _sized(machine: Machine, body: "shapes.SandboxOptions | ConnectRequest", *, fixed: bool) -> Machine:
+    wanted = replace(machine, cpus=body.cpu_count or machine.cpus, memory_mib=body.memory_mb or machine.memory_mib)
+    if fixed and wanted != machine:
+        sizes = f"cpuCount {machine.cpus} and memoryMB {machine.memory_mib}"
+        raise Invalid(f"this machine has already been started, so its size is fixed at {sizes}")
+    return wanted
 
 
 async def start(
@@ -100,12 +101,15 @@ async def pause(call: Call, sandbox_id: str, body: PauseRequest) -> None:
 class ConnectRequest(Shape, frozen=True):
     timeout: Seconds = TIMEOUT_SECONDS
     memory: bool = True
+    cpu_count: Cpus | None = None
+    memory_mb: MemoryMib | None = None
 
 
 @route("POST", "/sandboxes/<sandbox_id>/connect", 200, 201)
 @route("POST", "/v2/sandboxes/<sandbox_id>/connect", 200, 201)
 async def connect(call: Call, sandbox_id: str, body: ConnectRequest) -> Reply[Connection]:
     """Resume the sandbox if it is paused (201). The deadline of a running one only ever moves later."""
+    _sized(call.node.records.find(sandbox_id, call.team).snapshot.machine, body, fixed=True)
     record, resumed = await actor_of(call, sandbox_id).ask(sandbox.Connect(body.timeout, body.memory))
     return Reply(_connection(call, record), 201 if resumed else 200)
 

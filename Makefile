@@ -1,0 +1,53 @@
+# Debian or Ubuntu on x86-64. Targets that run VMs need root, and use sudo if you are not.
+PYTHON ?= python3
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
+BIN := .venv/bin
+PACKAGES := debian-archive-keyring e2fsprogs iproute2 mmdebstrap nftables python3-venv util-linux zstd
+
+.PHONY: setup demo serve test test-unit bench lint types fmt lock
+
+setup: .venv/installed
+	@$(call install,$(PACKAGES))
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(call install,$(PACKAGES))
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(SUDO) $(BIN)/python -m tests.running_server $(BIN)/python examples/best_of_eight.py
+
+serve: setup
+	$(SUDO) $(BIN)/aenv-server
+
+test: setup lint types
+	$(SUDO) $(BIN)/python -m tests.prepared
+	$(SUDO) $(BIN)/pytest
+
+test-unit: setup
+	$(SUDO) $(BIN)/pytest tests/unit
+
+bench: setup
+	$(SUDO) $(BIN)/python -m benches $(SUITES)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
+
+types: setup
+	$(BIN)/mypy
+
+fmt: setup
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+lock:
+	rm -rf .cache/lock && $(PYTHON) -m venv .cache/lock
+	.cache/lock/bin/pip install --quiet --editable '.[dev]'
+	.cache/lock/bin/pip list --format=freeze --exclude-editable --exclude pip --exclude setuptools > constraints.txt
+
+install = if [ "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(1) 2>/dev/null | grep -cx installed)" != $(words $(1)) ]; then \
+	$(SUDO) apt-get update -qq && \
+	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends $(1); fi

@@ -1,0 +1,56 @@
+"""Run the benchmarks in a network namespace with no way out. Print tables, and write the same as JSON."""
+
+import argparse
+import json
+import os
+import platform
+import re
+from pathlib import Path
+
+from benches import gvisor, main_job
+from tests.prepared import ROOT, download
+from tests.running_server import enter_closed_network
+
+SUITES = {"main": main_job.measure}
+
+
+def table(heading, rows):
+    rows = [heading, ["---"] * len(heading), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print(*("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows), "", sep="\n", flush=True)
+
+
+def show(name, result):
+    print(f"## {name}", *([f"Accelerator: {result['accelerator']}"] if "accelerator" in result else []), "", sep="\n")
+    if times := result.get("times"):
+        table(["Case", "Median, ms", "p95, ms", "Rounds"], [[case, *each.values()] for case, each in times.items()])
+    if targets := result.get("targets"):
+        table(["Case", "Kind", "Ours, ms", "Bound, ms", "Rule", "Met"], [each.values() for each in targets])
+    table(["Figure", "Value"], result["figures"].items())
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benches", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--json", type=Path, default=ROOT / "benches/results/latest.json")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"there is no suite {', '.join(unknown)}")
+    download()
+    gvisor.download()
+    enter_closed_network()
+
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
+    results = {
+        "host": f"{os.cpu_count()} cores of {cpu}, Linux {platform.release()}, Python {platform.python_version()}"
+    }
+    print(results["host"], end="\n\n")
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    for name in arguments.suites or SUITES:
+        results[name] = SUITES[name](arguments.rounds)
+        show(name, results[name])
+        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+
+
+main()
