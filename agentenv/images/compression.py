@@ -1,0 +1,44 @@
+"""Streams that may be compressed. As in Docker, their first bytes say how."""
+
+import io
+from collections.abc import Callable, Iterator
+
+import zstandard
+from isal import igzip, isal_zlib
+
+from agentenv.errors import Invalid, TooLarge
+
+CHUNK_BYTES = 1 << 20
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, take: Callable[[], bytes]) -> None:
+        self._take = take
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        self._rest = self._rest or memoryview(self._take())
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+
+def decompressed(take: Callable[[], bytes], bytes_max: int, what: str) -> Iterator[bytes]:
+    """`take` gives large chunks, and then empty ones. Blocks."""
+    stream = io.BufferedReader(_Chunks(take), CHUNK_BYTES)
+    read: Callable[[int], bytes] = stream.read
+    magic = stream.peek(4)[:4]
+    if magic.startswith(b"\x1f\x8b"):
+        read = igzip.GzipFile(fileobj=stream).read  # type: ignore[no-untyped-call]
+    elif magic == b"\x28\xb5\x2f\xfd" or magic[1:] == b"\x2a\x4d\x18":  # A frame, or a skippable one.
+        read = zstandard.ZstdDecompressor().stream_reader(stream, read_across_frames=True).read
+    try:
+        while chunk := read(CHUNK_BYTES):
+            if (bytes_max := bytes_max - len(chunk)) < 0:
+                raise TooLarge(f"unpacked, {what} is over this server's limit, [image] max_size_gb")
+            yield chunk
+    except (EOFError, igzip.BadGzipFile, isal_zlib.error, zstandard.ZstdError) as error:
+        raise Invalid(f"{what} cannot be decompressed: {error}") from None

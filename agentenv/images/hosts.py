@@ -1,0 +1,112 @@
+"""Where a pull may connect.
+
+The caller names the registry, and the registry names further hosts, for tokens and redirects. Those must be no nearer
+to this machine than the registry is. Each name is resolved once, and the checked address is the one that is dialled.
+"""
+
+import enum
+import functools
+import ipaddress
+import socket
+import ssl
+import urllib.request
+from collections.abc import Collection
+from contextlib import AsyncExitStack
+
+import httpx
+import msgspec
+import trio
+
+from agentenv.errors import Forbidden
+
+TIMEOUT = httpx.Timeout(60, connect=10)
+
+
+class Distance(enum.IntEnum):
+    NEVER = 0  # Link-local, where clouds keep their metadata services, and what is no host at all.
+    LOOPBACK = 1
+    PRIVATE = 2
+    PUBLIC = 3
+
+
+def distance_of(text: str) -> Distance:
+    address = ipaddress.ip_address(text)
+    address = getattr(address, "ipv4_mapped", None) or address
+    if address.is_link_local or address.is_multicast or address.is_unspecified:
+        return Distance.NEVER
+    return Distance.LOOPBACK if address.is_loopback else Distance.PUBLIC if address.is_global else Distance.PRIVATE
+
+
+class _Host(msgspec.Struct, frozen=True):
+    client: httpx.AsyncClient
+    addresses: list[str]  # Empty if a proxy resolves the name.
+    is_insecure: bool
+
+
+class Hosts:
+    """The connections of one pull. The first host that it is asked about is the registry."""
+
+    def __init__(self, insecure: Collection[str], closing: AsyncExitStack) -> None:
+        self._insecure, self._closing = insecure, closing
+        self._hosts: dict[bytes, _Host] = {}
+        self._nearest: Distance | None = None
+
+    async def allows_plain_http(self, url: httpx.URL) -> bool:
+        return (await self._host(url)).is_insecure
+
+    async def send(
+        self, method: str, url: httpx.URL, headers: dict[str, str], form: dict[str, str] | None = None
+    ) -> httpx.Response:
+        """The caller closes the response. Redirects are not followed."""
+        host = await self._host(url)
+        if url.scheme != "https" and not (url.scheme == "http" and host.is_insecure):
+            raise Forbidden(f"{url.netloc.decode()} is not in insecure_registries, so only HTTPS may reach it")
+
+        async def send_to(address: str) -> httpx.Response:
+            request = host.client.build_request(
+                method,
+                url.copy_with(host=address, userinfo=b""),
+                headers={"Host": url.netloc.decode(), "Accept-Encoding": "identity", **headers},
+                data=form,
+                extensions={"sni_hostname": url.host} if host.addresses else {},
+            )
+            return await host.client.send(request, stream=True)
+
+        for _ in host.addresses[1:]:
+            try:
+                return await send_to(host.addresses[0])
+            except (httpx.ConnectError, httpx.ConnectTimeout):
+                host.addresses.append(host.addresses.pop(0))
+        return await send_to(host.addresses[0] if host.addresses else url.host)
+
+    async def _host(self, url: httpx.URL) -> _Host:
+        if url.netloc not in self._hosts:
+            proxy = None if urllib.request.proxy_bypass(url.host) else urllib.request.getproxies().get("https")
+            addresses = await _resolve(url.host, may_fail=bool(proxy))
+            distances = set(map(distance_of, addresses)) or {Distance.PUBLIC}
+            if min(distances) < (self._nearest or Distance.LOOPBACK):
+                raise Forbidden(f"the pull leads to {url.host}, an address that it may not reach")
+            self._nearest = self._nearest or max(distances)
+            is_loopback = distances == {Distance.LOOPBACK}
+            is_insecure = is_loopback or url.netloc.decode() in self._insecure
+            proxy = None if is_loopback else proxy
+            # A client for each host, or two names with one address would share a TLS connection.
+            client = httpx.AsyncClient(verify=_tls(not is_insecure), proxy=proxy, trust_env=False, timeout=TIMEOUT)
+            self._closing.push_async_callback(client.aclose)
+            self._hosts[url.netloc] = _Host(client, [] if proxy else addresses, is_insecure)
+        return self._hosts[url.netloc]
+
+
+async def _resolve(name: str, *, may_fail: bool) -> list[str]:
+    try:
+        found = await trio.socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        if may_fail:
+            return []
+        raise httpx.ConnectError(f"the name {name} does not resolve") from None
+    return sorted({str(each[4][0]) for each in found})
+
+
+@functools.cache
+def _tls(verify: bool) -> ssl.SSLContext:
+    return ssl.create_default_context() if verify else httpx.create_ssl_context(verify=False)

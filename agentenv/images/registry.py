@@ -1,0 +1,224 @@
+"""A client for pulling from OCI registries.
+
+Its errors never quote what a host answered, since the caller may have named one that is no registry.
+"""
+
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from functools import partial
+from typing import TypeVar
+
+import httpx
+import msgspec
+import trio
+
+from agentenv.errors import AgentEnvError, Invalid, Unavailable
+from agentenv.images import oci
+from agentenv.images.credentials import IDENTITY_TOKEN, Credentials, stored_for
+from agentenv.images.hosts import Hosts
+from agentenv.images.reference import DOCKER_HUB, Reference, registry_named
+from agentenv.images.settings import ResolverConfig
+
+RETRY_SECONDS = (0.2, 1, 3)
+RETRY_AFTER_SECONDS_MAX = 30
+REDIRECTS_MAX = 10
+DOCUMENT_SECONDS_MAX = 120
+
+T = TypeVar("T")
+
+
+class _Refused(Invalid):
+    pass
+
+
+class _Passing(Exception):
+    """A failure that may be over in a moment."""
+
+    def __init__(self, cause: str, wait_seconds: float = 0) -> None:
+        super().__init__(cause)
+        self.wait_seconds = wait_seconds
+
+
+class _Token(msgspec.Struct, frozen=True):
+    token: str = ""
+    access_token: str = ""
+
+
+@asynccontextmanager
+async def open_image(
+    reference: Reference, config: ResolverConfig, credentials: Credentials | None
+) -> AsyncIterator[tuple["Repository", oci.Image]]:
+    """Find an image. A caller's credentials go only to the first registry that a short name leads to."""
+    failures: list[AgentEnvError] = []
+    async with AsyncExitStack() as closing:
+        for candidate in reference.candidates(config):
+            hosts = Hosts(set(map(registry_named, config.insecure_registries)), closing)
+            repository = Repository(candidate, hosts, config, None if failures else credentials)
+            try:
+                manifest = await repository.manifest()
+            except _Refused as error:  # Not an outage: then another registry's image of that name must not stand in.
+                failures.append(error)
+                continue
+            yield repository, await oci.load(repository, manifest)
+            return
+    raise Invalid("; ".join(map(str, failures)))
+
+
+class Repository:
+    """An `oci.Source`."""
+
+    def __init__(
+        self, reference: Reference, hosts: Hosts, config: ResolverConfig, credentials: Credentials | None
+    ) -> None:
+        self.reference = reference
+        self._hosts, self._config, self._credentials = hosts, config, credentials
+        host = "registry-1.docker.io" if reference.registry == DOCKER_HUB else reference.registry
+        try:
+            self._base = httpx.URL(f"https://{host}/v2/{reference.repository}/")
+        except httpx.InvalidURL:
+            raise Invalid(f"{host} is no host name or address") from None
+        self._has_answered = False
+        self._authorization: dict[str, str] = {}
+
+    async def manifest(self) -> bytes:
+        reference = self.reference
+        content = await self._retrying(partial(self._whole, f"manifests/{reference.digest or reference.tag}"))
+        if reference.digest and oci.digest_of(content) != reference.digest:
+            raise Invalid(f"the manifest of {reference} does not match that digest")
+        return content
+
+    async def document(self, descriptor: oci.Descriptor) -> bytes:
+        kind = "manifests" if descriptor.media_type in oci.MANIFEST_TYPES else "blobs"
+        return await self._retrying(partial(self._whole, f"{kind}/{descriptor.digest}"))
+
+    async def read(self, layer: oci.Layer) -> AsyncGenerator[bytes, None]:
+        """A download that is cut goes on where it was."""
+        received = 0
+        for pause in (*RETRY_SECONDS, None):
+            wanted = {"Range": f"bytes={received}-"} if received else {}
+            response = await self._retrying(partial(self._request, "GET", f"blobs/{layer.blob}", wanted))
+            position = received if response.status_code == 206 else 0
+            try:
+                async with aclosing(response):
+                    async for chunk in response.aiter_raw():
+                        position += len(chunk)
+                        if position > layer.size:
+                            raise Invalid(f"layer {layer.blob} is larger than its manifest says")
+                        if position > received:
+                            yield chunk[received - position :]
+                            received = position
+                return
+            except httpx.TransportError:
+                if pause is None:
+                    raise Unavailable(f"{self.reference.registry} keeps cutting off layer {layer.blob}") from None
+                await trio.sleep(pause)
+
+    def origin(self, layer: oci.Layer) -> str:
+        return f"{self.reference.registry}/{self.reference.repository}@{layer.blob}"
+
+    async def grants(self, layer: oci.Layer, origins: tuple[str, ...]) -> bool:
+        """A registry that has once delivered the blob is believed when it says who else may have it."""
+        if self.origin(layer) in origins:
+            return True
+        if not any(each.startswith(f"{self.reference.registry}/") and each.endswith(layer.blob) for each in origins):
+            return False
+        try:
+            await (await self._retrying(partial(self._request, "HEAD", f"blobs/{layer.blob}", {}))).aclose()
+        except Invalid:
+            return False
+        return True
+
+    async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        for pause in (*RETRY_SECONDS, None):
+            try:
+                with trio.fail_after(DOCUMENT_SECONDS_MAX):
+                    return await attempt()
+            except (httpx.TransportError, trio.TooSlowError) as error:
+                is_untrusted = "CERTIFICATE_VERIFY_FAILED" in f"{error} {error.__context__}"
+                failure = _Passing("its certificate is not trusted" if is_untrusted else "no registry answers there")
+            except httpx.InvalidURL:
+                raise Invalid(f"cannot pull {self.reference}: the registry names a malformed URL") from None
+            except _Passing as error:
+                failure = error
+            if pause:
+                await trio.sleep(max(pause, failure.wait_seconds))
+        raise Unavailable(f"cannot pull {self.reference}: {failure}")
+
+    async def _whole(self, path: str) -> bytes:
+        return await _body(await self._request("GET", path, {"Accept": ", ".join(oci.MANIFEST_TYPES)}))
+
+    async def _request(self, method: str, path: str, headers: dict[str, str]) -> httpx.Response:
+        response, url = await self._follow(method, path, headers)
+        if response.status_code == 401 and self._is_registry(url):  # Also when a token has expired.
+            await response.aclose()
+            await self._authorize(response.headers.get("WWW-Authenticate", ""))
+            response, _ = await self._follow(method, path, headers)
+        return await self._successful(response)
+
+    async def _follow(self, method: str, path: str, headers: dict[str, str]) -> tuple[httpx.Response, httpx.URL]:
+        url = self._base.join(path)
+        for _ in range(REDIRECTS_MAX):
+            authorization = self._authorization if self._is_registry(url) else {}
+            try:
+                response = await self._hosts.send(method, url, headers | authorization)
+            except httpx.ConnectError:
+                if self._has_answered or url.scheme == "http" or not await self._hosts.allows_plain_http(url):
+                    raise
+                self._base = self._base.copy_with(scheme="http")
+                url = self._base.join(path)
+                continue
+            self._has_answered = True
+            if not response.has_redirect_location:
+                return response, url
+            await response.aclose()
+            url = url.join(response.headers["Location"])
+        raise Invalid(f"cannot pull {self.reference}: over {REDIRECTS_MAX} redirects")
+
+    def _is_registry(self, url: httpx.URL) -> bool:
+        return (url.scheme, url.netloc) == (self._base.scheme, self._base.netloc)
+
+    async def _authorize(self, challenge: str) -> None:
+        credentials = self._credentials or await stored_for(self.reference.registry, self._config.docker_config)
+        pairs = re.findall(r'(\w{1,32})=(?:"([^"]*)"|([^\s,]*))', challenge[:4096])
+        fields = {name.lower(): quoted or bare for name, quoted, bare in pairs}
+        if challenge.lower().startswith("bearer") and "realm" in fields:
+            token = await self._token(httpx.URL(fields["realm"]), fields.get("service", ""), credentials)
+            self._authorization = {"Authorization": f"Bearer {token}"}
+        elif credentials:
+            self._authorization = {"Authorization": credentials.basic()}
+
+    async def _token(self, realm: httpx.URL, service: str, credentials: Credentials | None) -> str:
+        wanted = {"service": service, "scope": f"repository:{self.reference.repository}:pull"}
+        if credentials and credentials.username == IDENTITY_TOKEN:
+            grant = {"grant_type": "refresh_token", "refresh_token": credentials.password, "client_id": "agentenv"}
+            response = await self._hosts.send("POST", realm, {}, wanted | grant)
+        else:
+            headers = {"Authorization": credentials.basic()} if credentials else {}
+            response = await self._hosts.send("GET", realm.copy_merge_params(wanted), headers)
+        reply = oci.decode(await _body(await self._successful(response)), _Token, "the registry's token")
+        if not re.fullmatch("[!-~]+", token := reply.token or reply.access_token):
+            raise _Refused(f"cannot pull {self.reference}: the registry gave no token")
+        return token
+
+    async def _successful(self, response: httpx.Response) -> httpx.Response:
+        if response.is_success:
+            return response
+        await response.aclose()
+        status, after = response.status_code, response.headers.get("Retry-After", "")
+        if status in (408, 429) or status >= 500:
+            seconds = min(int(after), RETRY_AFTER_SECONDS_MAX) if re.fullmatch("[0-9]{1,9}", after) else 0
+            raise _Passing("the registry's rate limit is reached" if status == 429 else "the registry fails", seconds)
+        if status in (401, 403):
+            raise _Refused(f"cannot pull {self.reference}: access is denied; check the name and the credentials")
+        raise _Refused(f"cannot pull {self.reference}: the image, or a part of it, was not found")
+
+
+async def _body(response: httpx.Response) -> bytes:
+    content = bytearray()
+    async with aclosing(response):
+        async for chunk in response.aiter_raw():
+            content += chunk
+            if len(content) > oci.DOCUMENT_BYTES_MAX:
+                raise Invalid(f"the registry sent a document over the limit of {oci.DOCUMENT_BYTES_MAX} bytes")
+    return bytes(content)

@@ -1,0 +1,81 @@
+"""Reading a tar stream once, from front to back."""
+
+import tarfile
+from collections.abc import Iterator
+from typing import IO, Any, BinaryIO, cast
+
+from agentenv.errors import Invalid, TooLarge
+from agentenv.storage.lsmt import BLOCK_BYTES
+
+PIECE_BYTES = 1 << 20
+HEADER_BYTES_MAX = 2 * PIECE_BYTES
+MEMBERS_MAX = 5_000_000
+
+
+class _Forward:
+    """A pipe as a file that seeks ahead, which is much faster than `tarfile`'s own stream mode."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self._position = stream, 0
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= HEADER_BYTES_MAX:
+            raise TooLarge(f"a tar header claims {size} bytes, and the limit is {HEADER_BYTES_MAX}")
+        content = self._stream.read(size)
+        self._position += len(content)
+        return content
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise Invalid("a tar header has a negative size")
+        while self._position < position and self.read(min(PIECE_BYTES, position - self._position)):
+            pass
+
+
+class _Member(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        try:
+            return super().fromtarfile(archive)
+        except (tarfile.InvalidHeaderError, tarfile.TruncatedHeaderError) as error:  # type: ignore[attr-defined]
+            raise Invalid(f"it is no tar archive, or a damaged one: {error}") from None  # `tarfile` would just stop.
+        except tarfile.EmptyHeaderError:  # type: ignore[attr-defined]
+            raise tarfile.EOFHeaderError from None  # type: ignore[attr-defined]
+
+
+class Members:
+    def __init__(self, stream: BinaryIO) -> None:
+        self._file = _Forward(stream)
+        self._archive = tarfile.TarFile(fileobj=cast(IO[bytes], self._file), tarinfo=_Member, encoding="utf-8")
+
+    def __iter__(self) -> Iterator[tarfile.TarInfo]:
+        for _ in range(MEMBERS_MAX):
+            if not (member := self._archive.next()):
+                return
+            self._archive.members.clear()  # type: ignore[attr-defined]
+            yield member
+            self._file.seek(self._archive.offset)
+            self._archive.offset = self._file.tell()  # Some tools leave out the last padding, and Docker allows that.
+        raise TooLarge(f"it has over {MEMBERS_MAX} members")
+
+    def pieces(self, member: tarfile.TarInfo) -> Iterator[tuple[int, bytes]]:
+        """The current member's content, by offsets that are whole blocks, less the holes that the archive notes."""
+        sparse: Any = member.sparse
+        start, piece = 0, b""
+        for offset, size in [(0, member.size)] if sparse is None else sparse:
+            if size and not start + len(piece) <= offset <= offset + size <= member.size:
+                raise Invalid("its map of holes is out of order")
+            while size:
+                if (block := offset - offset % BLOCK_BYTES) >= start + len(piece):  # They share no block.
+                    if piece:
+                        yield start, piece
+                    start, piece = block, b""
+                count = min(size, PIECE_BYTES - offset % PIECE_BYTES)
+                if len(content := self._file.read(count)) < count:
+                    raise Invalid("the archive ends in the middle of it")
+                piece = piece.ljust(offset - start, b"\0") + content
+                offset, size = offset + count, size - count
+        yield start, piece
