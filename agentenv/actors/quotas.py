@@ -14,6 +14,10 @@ class Quotas:
         self._accounts, self._records = accounts, records
         self._starting: dict[str, Sandbox] = {}
 
+    @property
+    def starting_count(self) -> int:
+        return len(self._starting)
+
     @contextmanager
     def admitting(self, sandbox: Sandbox) -> Iterator[None]:
         """Count a sandbox as running while it starts, so that many at once cannot pass the limit together."""

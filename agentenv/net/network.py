@@ -19,6 +19,7 @@ from agentenv.net.firewall import PROXY_PORT, slot_table
 from agentenv.net.flows import prod_connections_to
 from agentenv.net.host import Host
 from agentenv.net.interception import Interceptor
+from agentenv.net.matching import Addresses
 from agentenv.net.policy import Policy
 from agentenv.net.proxy import Proxy
 from agentenv.net.requests import Secrets
@@ -97,7 +98,8 @@ class Network:
             installed = await self.install(slot, policy)
             queries, connections = Quota(DNS_QUERIES_MAX, self._quota), Quota(PROXIED_CONNECTIONS_MAX, self._quota)
             async with trio.open_nursery() as nursery:
-                egress = Egress(self, slot, installed, proxy, nursery)
+                egress = Egress(self, slot, installed, proxy)
+                nursery.start_soon(egress.announce_cuts)
                 nursery.start_soon(resolver.serve_datagrams, dns_datagrams, queries)
                 nursery.start_soon(serve_connections, dns_listener, queries, resolver.serve_stream)
                 nursery.start_soon(serve_connections, proxy_listener, connections, proxy.serve)
@@ -149,12 +151,13 @@ class Network:
 class Egress:
     """A handle on a slot that is being served."""
 
-    def __init__(self, network: Network, slot: Slot, access: Access, proxy: Proxy, nursery: trio.Nursery) -> None:
+    def __init__(self, network: Network, slot: Slot, access: Access, proxy: Proxy) -> None:
         self.access = access
         self._network = network
         self._slot = slot
         self._proxy = proxy
-        self._nursery = nursery
+        self._cut = Addresses()  # Forbidden since the guest was last told.
+        self._has_cut = trio.Event()
 
     async def update(self, policy: Policy) -> None:
         """Change the policy and cut what it forbids. If this raises or is cancelled, the old one stands.
@@ -163,10 +166,15 @@ class Egress:
         """
         old, self.access = self.access, await self._network.install(self._slot, policy)
         self._proxy.cut_forbidden()
-        self._nursery.start_soon(self._prod, old, self.access)
+        self._cut = (self._cut | old.direct) - self.access.direct
+        self._has_cut.set()
 
-    async def _prod(self, old: Access, new: Access) -> None:
-        try:
-            await trio.to_thread.run_sync(prod_connections_to, old.direct - new.direct, self._slot.net_fd)
-        except (OSError, NetlinkError) as error:  # The connections are stopped all the same.
-            log.warning("cannot tell a guest of its cut connections", error=str(error))
+    async def announce_cuts(self) -> None:
+        """Make the guest notice the connections that updates have stopped. An update does not wait for that."""
+        while True:
+            await self._has_cut.wait()
+            cut, self._cut, self._has_cut = self._cut, Addresses(), trio.Event()
+            try:
+                await trio.to_thread.run_sync(prod_connections_to, cut, self._slot.net_fd)
+            except (OSError, NetlinkError) as error:  # The connections are stopped all the same.
+                log.warning("cannot tell a guest of its cut connections", error=str(error))

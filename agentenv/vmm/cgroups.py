@@ -54,6 +54,10 @@ class Cgroups:
         for controller, (file, value) in limits.items():
             (self._parents[controller] / vm).mkdir(exist_ok=True)
             (self._parents[controller] / vm / file).write_text(str(value))
+        # As much swap again. Otherwise the limit on memory would only move the excess there.
+        file, value = ("memory.swap.max", memory) if self._unified else ("memory.memsw.limit_in_bytes", 2 * memory)
+        if (swap := self._parents["memory"] / vm / file).exists():
+            swap.write_text(str(value))
         for parent in set(self._parents.values()):
             (parent / vm / "cgroup.procs").write_text(str(pid))
 

@@ -3,7 +3,7 @@
 1. is in a mount namespace whose root is its kit, read-only, with a few harmless devices and a /proc that shows only
    its own process;
 2. is in its slot's network namespace, and in an IPC namespace of its own;
-3. runs under a user and group id that nothing else on the host has, with no capabilities and no other groups;
+3. runs under a user and group id that nothing else on the host has, with no capabilities, other groups or keys;
 4. reaches its memory, disk and sockets only as inherited descriptors.
 
 QEMU then adds its seccomp filter. No mount or namespace has a name on the host, so none can be left behind.
@@ -21,6 +21,7 @@ from agentenv.errors import AgentEnvError
 
 _FIRST_UID = 0x7000_0000  # Above the ranges that distributions give to users and containers.
 _DEVICES = ("null", "urandom", "kvm")
+_SYS_KEYCTL, _JOIN_SESSION_KEYRING = 250, 1
 
 
 class Jail:
@@ -42,6 +43,9 @@ class Jail:
             "nsenter", f"--mount={own_fds}/{self._mounts_fd}", f"--net={own_fds}/{net_fd}",
             f"--setuid={uid}", f"--setgid={uid}", "--",
         ]  # fmt: skip
+        # Whoever inherits a session keyring may read its keys, under any uid. So this thread takes a new, empty one.
+        # That fails only where keyrings are switched off, for the child too.
+        linux.libc.syscall(_SYS_KEYCTL, _JOIN_SESSION_KEYRING, None)
         child = subprocess.Popen(
             [*launcher, *command],
             env={},

@@ -14,6 +14,7 @@ import msgspec
 import pytest
 import structlog
 import trio
+import trio.testing
 from dnslib import DNSRecord
 from trio.abc import Stream
 
@@ -432,6 +433,14 @@ async def test_an_update_resets_connections_that_were_allowed_by_name(sandbox) -
         with pytest.raises(trio.BrokenResourceError, match="reset"):
             await cut.receive_some()
         assert (await exchange(kept, request("good.test")))[0] == 200
+
+
+async def test_an_update_that_outlasts_the_serving_still_takes_effect(sandbox) -> None:
+    async with sandbox() as box:
+        box.serving.cancel()
+        await trio.testing.wait_all_tasks_blocked()
+        await box.egress.update(Policy(deny_out=(GOOD,)))
+        assert (await box.get(GOOD), await box.get(OTHER)) == (None, OTHER)
 
 
 async def test_a_policy_that_cannot_be_installed_changes_nothing(sandbox, monkeypatch) -> None:
