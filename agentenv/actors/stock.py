@@ -1,10 +1,13 @@
-"""The `base` template, which every server has: boot its disk, use it a little, and take a snapshot."""
+"""The templates that come with the server. To make one: boot its disk, use it a little, and take a snapshot."""
 
 import tempfile
 import time
 import uuid
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import structlog
 import trio
@@ -17,10 +20,12 @@ from agentenv.model import Context, Lifecycle, Machine, Settings, Snapshot
 from agentenv.net.policy import Policy
 from agentenv.storage import layers
 from agentenv.tasks import in_thread
-from agentenv.vmm import base_image
+from agentenv.vmm import base_image, interpreter_image
+from agentenv.vmm.channel import Channel
 from agentenv.vmm.commands import run_script
 
 BASE = "base"
+CODE_INTERPRETER = "code-interpreter-v1"
 BUILD_SECONDS_MAX = 600
 
 # What this reads is in the snapshot's page cache, and so in memory once for all sandboxes.
@@ -29,17 +34,39 @@ _FIRST_USE = "python3 -c 'import json, socket, subprocess, unittest'; git --vers
 log = structlog.get_logger()
 
 
-async def ensure_base(node: Node) -> Snapshot:
-    """Build it if the repository has none for this kit, accelerator and machine."""
-    config = node.config.machine
-    machine = Machine(config.vcpu_count, config.mem_size_mib, config.disk_size_mib)
-    with suppress(NotFound):
-        _, snapshot = node.catalog.resolve(None, BASE)
-        if (snapshot.kit, snapshot.accelerator, snapshot.machine) == (node.kit, node.accelerator, machine):
-            return snapshot
+class _Recipe(NamedTuple):
+    name: str
+    tree: Callable[[Path], Path]
+    prepare: Callable[[Channel], Awaitable[object]]
+    context: Context
+    memory_mib_min: int = 0
 
-    tree = await in_thread(base_image.base_tree, node.config.path(node.config.deps_path))
-    log.info("building the base template")
+
+async def ensure_base(node: Node) -> Snapshot:
+    first_use = partial(run_script, script=_FIRST_USE)
+    return await _ensure(node, _Recipe(BASE, base_image.base_tree, first_use, Context(base_image.USER)))
+
+
+async def ensure_extras(node: Node) -> None:
+    """The other stock templates that the config asks for. The server is already answering."""
+    if node.config.templates.code_interpreter:
+        image = interpreter_image
+        context = Context(base_image.USER, labels={image.LABEL: image.recipe()})
+        await _ensure(node, _Recipe(CODE_INTERPRETER, image.tree, image.install, context, image.MEMORY_MIB_MIN))
+
+
+async def _ensure(node: Node, recipe: _Recipe) -> Snapshot:
+    """Build it if the repository has none for this kit, accelerator, machine and context."""
+    config = node.config.machine
+    machine = Machine(config.vcpu_count, max(config.mem_size_mib, recipe.memory_mib_min), config.disk_size_mib)
+    with suppress(NotFound):
+        _, found = node.catalog.resolve(None, recipe.name)
+        wanted = (node.kit, node.accelerator, machine, recipe.context)
+        if (found.kit, found.accelerator, found.machine, found.context) == wanted:
+            return found
+
+    tree = await in_thread(recipe.tree, node.config.path(node.config.deps_path))
+    log.info(f"building the {recipe.name} template")
     with node.layers.lease() as lease:
         disk = Snapshot(
             id=str(uuid.uuid4()),
@@ -47,26 +74,23 @@ async def ensure_base(node: Node) -> Snapshot:
             kit=node.kit,
             accelerator=node.accelerator,
             machine=machine,
-            context=Context(base_image.USER),
+            context=recipe.context,
             disk=(lease.new_layer(),),
         )
         await in_thread(_import_tree, tree, machine, node.layers.path(disk.disk[0]))
         # It belongs to no team, and if the server dies meanwhile its deadline removes it.
-        settings = Settings(team="", template_id=BASE, lifecycle=Lifecycle("kill"), egress=Policy(allow_internet=False))
+        closed = Policy(allow_internet=False)
+        settings = Settings(team="", template_id=recipe.name, lifecycle=Lifecycle("kill"), egress=closed)
         builder = await node.address.ask(Create(disk, settings, {}, BUILD_SECONDS_MAX))
     try:
         channel = await node.open_guest(builder.id)
-        await run_script(channel, _FIRST_USE)
+        await recipe.prepare(channel)
         await channel.call(wire.WarmUp(), wire.Done)
-        await node.address.ask(TakeSnapshot(builder.id, None, BASE))
+        await node.address.ask(TakeSnapshot(builder.id, None, recipe.name))
     finally:
         with trio.CancelScope(shield=True), suppress(NotFound):
             await node.sandbox(builder.id).ask(sandbox.Kill())
-    return node.catalog.resolve(None, BASE)[1]
-
-
-async def ensure_extras(node: Node) -> None:
-    """The other stock templates that the config asks for. The server is already answering."""
+    return node.catalog.resolve(None, recipe.name)[1]
 
 
 def _import_tree(tree: Path, machine: Machine, target: Path) -> None:
