@@ -6,7 +6,6 @@ import logging
 import os
 import resource
 import signal
-import socket
 import sys
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from agentenv.actors.node import open_node
 from agentenv.actors.services import Services
 from agentenv.config import Config, load
 from agentenv.errors import AgentEnvError, Invalid
-from agentenv.http import listener
+from agentenv.http import listener, tls
 from agentenv.supervisor import Supervisor
 from agentenv.tasks import ungrouped
 
@@ -30,21 +29,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="aenv-server", description="Run microVM sandboxes behind the E2B API.")
     parser.add_argument("--config", type=Path, default=os.environ.get("AENV_CONFIG_PATH") or None, metavar="FILE")
     parser.add_argument("--setup-only", action="store_true", help="build the kit and the base template, then exit")
+    commands = parser.add_subparsers(dest="command", title="instead of serving")
+    make_ca = commands.add_parser("make-ca", help="make a private CA and a wildcard certificate for the TLS port")
+    make_ca.add_argument("domain", metavar="DOMAIN", help="such as sandboxes.example.com, with :PORT unless it is 443")
     arguments = parser.parse_args()
     _configure_logging()
     try:
         config = load(arguments.config, os.environ)
+        if arguments.command == "make-ca":
+            print(tls.make_ca(config, arguments.domain), end="")
+            return
         if os.geteuid() != 0:
             raise Invalid("the server must run as root: it makes namespaces, cgroups and FUSE mounts")
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # VMMs inherit it. A core holds secrets or a guest's memory.
         with ungrouped():
-            trio.run(_run_until_signal, config, None if arguments.setup_only else listener.bind(config.api_addr))
+            trio.run(_run_until_signal, config, [] if arguments.setup_only else listener.bind(config))
     except AgentEnvError as error:
         sys.exit(f"aenv-server: {error}")
 
 
-async def _run_until_signal(config: Config, port: socket.socket | None) -> None:
+async def _run_until_signal(config: Config, ports: list[listener.Port]) -> None:
     async def stop_on_signal() -> None:
         await anext(signals)
         log.info("stopping; running sandboxes carry on")
@@ -53,11 +59,11 @@ async def _run_until_signal(config: Config, port: socket.socket | None) -> None:
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(stop_on_signal)
-            await _run(config, port)
+            await _run(config, ports)
             nursery.cancel_scope.cancel()
 
 
-async def _run(config: Config, port: socket.socket | None) -> None:
+async def _run(config: Config, ports: list[listener.Port]) -> None:
     async with open_node(config) as node, trio.open_nursery() as nursery:
         services = Services(node)
         if node.accelerator == "tcg":
@@ -66,15 +72,17 @@ async def _run(config: Config, port: socket.socket | None) -> None:
         root.child("node", node.supervisor)
         nursery.start_soon(root)
         base = await stock.ensure_base(node)
-        if port is None:
+        if not ports:
             await stock.ensure_extras(node)
             log.info("set-up is complete")
             nursery.cancel_scope.cancel()
             return
         node.restorer.keep_ready(base)
         gc.freeze()  # What exists by now stays, so later collections need not walk it.
-        root.child("http", partial(listener.serve, services, port))
-        log.info("listening", address=config.api_addr, home=str(config.home))
+        root.child("http", partial(listener.serve, services, ports))
+        log.info(
+            "listening", address=config.api_addr, tls_address=config.tls.listen_addr or None, home=str(config.home)
+        )
         try:
             await stock.ensure_extras(node)
         except AgentEnvError as error:

@@ -5,11 +5,11 @@ from typing import Any
 import httpx
 import msgspec
 import structlog
-import trio
 
 from agentenv.config import ExtensionConfig
 from agentenv.errors import AgentEnvError, Invalid
 from agentenv.model import Sandbox
+from agentenv.tasks import within
 
 Params = dict[str, Any]
 log = structlog.get_logger()
@@ -59,10 +59,11 @@ class Extension:
             raise Invalid(f"the patch was not applied: {error}") from None
 
     async def _post(self, hook: str, **fields: object) -> bytes:
+        limit_ms = self._config.timeout_ms
         try:
-            with trio.fail_after(self._config.timeout_ms / 1000):
+            with within(limit_ms / 1000, lambda: AgentEnvError(f"the extension's {hook} hook took over {limit_ms} ms")):
                 reply = await self._client.post(f"{self._config.url.rstrip('/')}/sandbox-hook/{hook}", json=fields)
-        except (httpx.HTTPError, trio.TooSlowError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise AgentEnvError(f"the extension's {hook} hook failed: {type(error).__name__} {error}") from None
         if not reply.is_success:
             raise AgentEnvError(f"the extension's {hook} hook answered {reply.status_code}: {reply.text[:500]}")

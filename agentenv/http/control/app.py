@@ -1,7 +1,7 @@
 """The Quart app: it checks the key, hands the request to its route, and turns every failure into E2B's JSON."""
 
 from collections.abc import AsyncIterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -17,23 +17,36 @@ from agentenv.http.control import (
     accounts,
     images,
     listing,
+    nodes,
     observing,
+    openapi,
     operator,
     sandboxes,
     secrets,
     snapshots,
     templates,
 )
-from agentenv.http.control.routing import Call, Route
+from agentenv.http.control.routing import Call, Route, Routes
 from agentenv.http.traffic.exchange import Receive, Send
 from agentenv.http.traffic.request import Scope
 from agentenv.tasks import within
 
 BODY_IDLE_SECONDS_MAX = 120
-_AREAS = (sandboxes, listing, observing, snapshots, templates, images, secrets, accounts, operator)
-ROUTES: list[Route] = [route for area in _AREAS for route in area.route]
+_AREAS = (sandboxes, listing, observing, snapshots, templates, images, secrets, accounts, nodes, operator)
+ROUTES = Routes(route for area in _AREAS for route in area.route)
 
 log = structlog.get_logger()
+
+
+@ROUTES("GET", "/openapi.json", 200, access="public")
+async def describe(call: Call) -> dict[str, Any]:
+    """This document."""
+    return _document()
+
+
+@cache
+def _document() -> dict[str, Any]:
+    return openapi.document(ROUTES)
 
 
 class Control:
@@ -65,7 +78,9 @@ class Control:
             team = key.team
         scope: Mapping[str, Any] = request.scope
         call = Call(self._services, team, request.headers.get, scope["body"])
-        reply = await route.answer(call, path, request.args.to_dict() if route.query else {})
+        # A list may come as `a=1,2` or as `a=1&a=2`. Taking only the first would silently widen or narrow a filter.
+        query = {name: ",".join(values) for name, values in request.args.lists()} if route.query else {}
+        reply = await route.answer(call, path, query)
         return _json(reply.value, reply.status or route.statuses[0], reply.headers)
 
 
