@@ -245,6 +245,7 @@ class Supervisor:
             self._nursery = nursery
             try:
                 while True:
+                    await trio.lowlevel.checkpoint_if_cancelled()
                     self._changed = trio.Event()
                     if await self._start_missing(nursery):
                         if mailbox is not None:

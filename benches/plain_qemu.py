@@ -83,8 +83,7 @@ class Bench:
             await vmm.monitor.execute(("getfd", {"fdname": "file"}), fds=[fd])
         unlimited = ("migrate-set-parameters", {"max-bandwidth": 1 << 40})
         await vmm.monitor.execute("stop", unlimited, ("migrate", {"uri": "fd:file"}))
-        while (await vmm.monitor.execute("query-migrate"))[0]["status"] != "completed":
-            await trio.sleep(0.002)
+        await migrated(vmm)
         return target
 
     async def stock_restore(self, saved):
@@ -92,10 +91,15 @@ class Bench:
         with files.opened(saved) as fd:
             await vmm.monitor.execute(("getfd", {"fdname": "file"}), fds=[fd])
         await vmm.monitor.execute(("migrate-incoming", {"uri": "fd:file"}))
-        while (await vmm.monitor.execute("query-status"))[0]["status"] == "inmigrate":
-            await trio.sleep(0.002)
+        await migrated(vmm)
         await vmm.run()
         return vmm
+
+
+async def migrated(vmm):
+    while (status := (await vmm.monitor.execute("query-migrate"))[0].get("status")) != "completed":
+        assert status != "failed"
+        await trio.sleep(0.002)
 
 
 def ram_of(vmm):

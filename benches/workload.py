@@ -4,15 +4,15 @@ COMMAND, RESULT = "echo hi", "hi\n"  # In a login shell.
 FORKS = 16
 HELD_MIB = 256
 
-# It leaves a process behind that holds the memory. Writing to /tmp/touch makes that read every page, and answer.
+# It leaves a process behind that holds the memory. TOUCH_MEMORY makes that read every page.
 HOLD_MEMORY = f"""
-mkfifo /tmp/touch /tmp/touched
+mkfifo /dev/shm/touch /dev/shm/touched
 python3 -c '
 import os
 data = os.urandom(1 << 20) * {HELD_MIB}
 while True:
-    open("/tmp/touch").read()
-    open("/tmp/touched", "w").write(str(sum(data[::4096])))
+    open("/dev/shm/touch").read()
+    open("/dev/shm/touched", "w").write(str(sum(data[::4096])))
 ' >/dev/null 2>&1 &
 """
-TOUCH_MEMORY = "echo > /tmp/touch; cat /tmp/touched"
+TOUCH_MEMORY = "echo > /dev/shm/touch; cat /dev/shm/touched"

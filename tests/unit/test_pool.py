@@ -27,11 +27,11 @@ class Shop:
 
 
 @pytest.fixture
-async def shop(nursery, autojump_clock):
+async def shop(nursery):
     return Shop(nursery, lasting=False)
 
 
-async def test_misses_grow_a_pool_up_to_its_limit_and_idleness_shrinks_and_then_retires_it(shop):
+async def test_misses_grow_a_pool_to_its_limit_and_idleness_shrinks_and_then_retires_it(shop, autojump_clock):
     await trio.sleep(10)
     assert [await shop.ask(Take()) for _ in range(10)] == [0, 1, *[None] * 8]
     await trio.sleep(10)
@@ -43,13 +43,13 @@ async def test_misses_grow_a_pool_up_to_its_limit_and_idleness_shrinks_and_then_
     assert sorted(shop.discarded) == [2, 3, 4, 5, 6]
 
 
-async def test_the_burst_that_opens_a_pool_does_not_grow_it(shop):
+async def test_the_burst_that_opens_a_pool_does_not_grow_it(shop, autojump_clock):
     assert [await shop.ask(Take()) for _ in range(10)] == [None] * 10
     await trio.sleep(10)
     assert await shop.ask(Count()) == (2, 2)
 
 
-async def test_a_spoiled_item_is_discarded_and_never_handed_out(shop):
+async def test_a_spoiled_item_is_discarded_and_never_handed_out(shop, autojump_clock):
     await trio.sleep(10)
     shop.spoiled.add(0)
     assert await shop.ask(Take()) == 1
