@@ -52,6 +52,10 @@ class Unavailable(AgentEnvError):
     status = 503
 
 
+class Silent(Unavailable):
+    """A guest's agent or its VMM did not answer in time. Not a 409, which clients of a pause read as "done already"."""
+
+
 class NoSpace(AgentEnvError):
     status = 507
 

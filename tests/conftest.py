@@ -5,7 +5,9 @@ import os
 import pytest
 from e2b import Sandbox
 
-from tests.prepared import download
+from agentenv.vmm import interpreter_image
+from tests import clients
+from tests.prepared import DEPS, download
 from tests.running_server import enter_closed_network, running_server
 
 
@@ -13,6 +15,8 @@ def pytest_configure():
     if os.geteuid() != 0:
         raise pytest.UsageError("the tests make namespaces and run VMs, so they need root")
     download()
+    interpreter_image.tree(DEPS)
+    clients.download()
     enter_closed_network()
 
 

@@ -26,7 +26,7 @@ from agentenv.actors.records import Records
 from agentenv.actors.restore import Restorer
 from agentenv.actors.vm import Vm, Vms
 from agentenv.config import OrchestratorConfig
-from agentenv.errors import AgentEnvError, Conflict, GuestUnresponsive, NotFound
+from agentenv.errors import AgentEnvError, Conflict, GuestUnresponsive, NotFound, Silent
 from agentenv.guest import wire
 from agentenv.model import (
     TRANSITIONS,
@@ -346,8 +346,8 @@ class _Actor:
     async def _pause(self, *, keep_memory: bool, agent_answers: bool = True) -> None:
         vm = self._running_vm("pause")
         with self._host.layers.lease() as lease:
-            await (vm.stop(flush_disk=not keep_memory) if agent_answers else vm.vmm.stop())
             async with _carrying_on_after_failure(vm):
+                await vm.stop(flush_disk=not keep_memory, ask_agent=agent_answers)
                 snapshot = await self._snapshot(vm, lease, keep_memory=keep_memory, clones=1, carry_on=False)
                 await self._host.layers.sync(snapshot.layers)
                 paused = self._moved("pause", note="paused", snapshot=snapshot, deadline=time.time())
@@ -379,8 +379,8 @@ class _Actor:
     async def _capture(self, lease: Lease, *, keep_memory: bool, clones: int) -> Sandbox:
         vm = self._running_vm("capture")
         with self._host.layers.lease() as own_lease:
-            await vm.stop(flush_disk=not keep_memory)
             async with _carrying_on_after_failure(vm):
+                await vm.stop(flush_disk=not keep_memory)
                 snapshot = await self._snapshot(vm, own_lease, keep_memory=keep_memory, clones=clones, carry_on=True)
             lease.hold(snapshot.layers)
             # Its next capture compares its memory with the last that was saved.
@@ -454,7 +454,7 @@ class _Actor:
             else:
                 try:
                     await self._pause(keep_memory=lifecycle.keep_memory)
-                except (GuestUnresponsive, ChannelClosed):  # Or a guest could outlive its deadline by keeping silent.
+                except (Silent, ChannelClosed):  # Or a guest could outlive its deadline by keeping silent.
                     await self._pause(keep_memory=False, agent_answers=False)
         except AgentEnvError as error:
             log.error("cannot act on the deadline", error=str(error))
@@ -467,7 +467,7 @@ async def _carrying_on_after_failure(vm: Vm) -> AsyncIterator[None]:
     try:
         yield
     except AgentEnvError:
-        if vm.channel.quiet:
+        if vm.is_stopped:
             await vm.run()
             vm.wake()
         raise

@@ -15,7 +15,7 @@ from agentenv import files
 from agentenv.actors import device
 from agentenv.actors.device import DeviceMessage, Devices
 from agentenv.actors.memory import Memories
-from agentenv.errors import AgentEnvError, GuestUnresponsive, Invalid
+from agentenv.errors import AgentEnvError, Invalid, Silent
 from agentenv.guest import wire
 from agentenv.model import Accelerator, Machine, Stack, VmRecord, new_id
 from agentenv.net.network import Egress, Network
@@ -59,6 +59,7 @@ class Vm:
         self.slot = slot
         self.egress: Egress
         self.state_to_load: bytes | None = None
+        self.is_stopped = False  # By `stop`.
         self._never_stopped = False
         self.flattened_bytes = 0  # How much it had written when its memory was last saved as a flat layer.
         self._vms = vms
@@ -106,6 +107,7 @@ class Vm:
         state, self.state_to_load = self.state_to_load, None
         with self.patience("the VMM"):
             await (self.vmm.load_and_run(state) if state else self.vmm.run())
+        self.is_stopped = False
 
     async def boot(self, identity: wire.Identity) -> None:
         """Instead of `run`, for a VM with no memory to continue from."""
@@ -126,21 +128,22 @@ class Vm:
         self.channel.wake(identity, continued_ns=None if self._never_stopped else self.vmm.continued_ns)
         self._never_stopped = False
 
-    async def stop(self, *, flush_disk: bool = False) -> None:
-        """Bring the guest to rest: from the return on, nothing writes to its memory or its disk."""
+    async def stop(self, *, flush_disk: bool = False, ask_agent: bool = True) -> None:
+        """Bring the guest to rest: from the return on nothing writes to its disk, nor, if asked, to its memory."""
         try:
-            with self.patience("the sandbox's agent"):
-                await self.channel.quiesce(flush_disk=flush_disk).answer()
-        except AgentEnvError:
-            if not self.channel.closed:
-                self.channel.wake(set_clock=False)
-            raise
+            if ask_agent:
+                with self.patience("the sandbox's agent"):
+                    await self.channel.quiesce(flush_disk=flush_disk).answer()
+        except (Silent, GuestError) as error:
+            self.channel.wake(set_clock=False)
+            raise Silent(f"the sandbox could not be brought to rest, and runs on: {error}") from None
+        self.is_stopped = True
         with self.patience("the VMM"):
             await self.vmm.stop()
 
     def patience(self, who: str) -> AbstractContextManager[None]:
         seconds = self._vms.answer_seconds
-        return within(seconds, lambda: GuestUnresponsive(f"{who} did not answer within {seconds:g} s"))
+        return within(seconds, lambda: Silent(f"{who} did not answer within {seconds:g} s"))
 
     def close(self, why: str) -> None:
         if not self._closed:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import trio
-from e2b import GuestUnresponsiveException, Sandbox, SandboxException
+from e2b import Sandbox, SandboxException
 
 from agentenv import linux
 from agentenv.files import opened
@@ -87,8 +87,8 @@ def test_1_the_wait_for_a_silent_agent_is_bounded(own_server):
     start_python(returning, HOLD_THE_AGENT.format(seconds=10), "root")
     time.sleep(3)
     silent.set_timeout(0)
-    with pytest.raises(GuestUnresponsiveException):
-        returning.pause()
+    refusal = own_server.http.post(f"/sandboxes/{returning.sandbox_id}/pause")
+    assert (refusal.status_code, "did not answer within 4 s" in refusal.text) == (503, True)
     assert abs(float(run(returning, "echo $EPOCHREALTIME")) - time.time()) < 2
 
     # Silence does not outlast the deadline, and its user is told what was lost.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from agentenv.actors.node import Node
 from agentenv.errors import AgentEnvError, Unauthenticated
-from agentenv.http.traffic import access, failures
+from agentenv.http.traffic import access, failures, interpreter
 from agentenv.http.traffic.envd import Envd
 from agentenv.http.traffic.exchange import Exchange, Receive, Send
 from agentenv.http.traffic.guest import Guest
@@ -38,7 +38,10 @@ class Traffic:
                 await self._envd.serve(exchange, route.path, sandbox, guest)
             else:
                 access.check_traffic_token(exchange, sandbox)
-                await guest.open()
+                if interpreter.is_target(route, sandbox):
+                    await interpreter.admit(exchange, route, sandbox, guest)
+                else:
+                    await guest.open()
                 await proxy(exchange, route, sandbox, guest.channel)
         except AgentEnvError as error:
             await _report(exchange, route, error)
