@@ -1,27 +1,46 @@
-"""Time the network on its own, with no VM. As root: `python -m benches.network`."""
+"""Time network policy through a real server, or with `engine` on its own, with no VM.
+
+As root: `python -m benches.network [engine]`.
+"""
 
 import os
 import socket
 import statistics
+import sys
 import tempfile
 import threading
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import trio
+from e2b import Sandbox
 
-from agentenv import linux
 from agentenv.net import nftables
 from agentenv.net.network import Network, open_network
 from agentenv.net.policy import Policy
-from agentenv.net.slot import GATEWAY_ADDRESS, GATEWAY_MAC, PREFIX_LENGTH, TAP_NAME, Slot, inside, new_namespace
+from agentenv.net.slot import (
+    GATEWAY_ADDRESS,
+    GATEWAY_MAC,
+    PREFIX_LENGTH,
+    TAP_NAME,
+    Slot,
+    adopt_slot,
+    inside,
+    new_namespace,
+)
 from tests.internet import GOOD, Internet, configure_guest_link, ip, open_internet
+from tests.prepared import download
+from tests.running_server import Server, enter_closed_network, running_server
+from tests.vmm_processes import vmm_pid
 
 SLOTS = 50
 ROUNDS = 9
 TRANSFERS = 41
 TRANSFER_BYTES = 64 << 20
+GUEST_TRANSFER_BYTES = 32 << 20
 SINK_PORT = 9
 ONLY_NAT = """flush ruleset
 table ip nat { chain out { type nat hook postrouting priority srcnat; masquerade; }; }"""
@@ -30,6 +49,118 @@ table ip nat { chain out { type nat hook postrouting priority srcnat; masquerade
 def policy_of(rules: int) -> Policy:
     """Addresses that do not merge into ranges."""
     return Policy(deny_out=tuple(f"198.18.{number // 100}.{number % 100 * 2}" for number in range(rules)))
+
+
+# Through a server
+
+
+def measure(server: Server, *, rounds: int = 15, at_once: int = SLOTS) -> dict[str, float]:
+    """Medians, unless a name says otherwise. The server and this process share a namespace with no way out."""
+    figures = creates(server, rounds)
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        open_internet(Path(directory)),
+        Sandbox.create(timeout=3600) as one,
+        Sandbox.create(timeout=3600) as other,
+    ):
+        server.wait_for_pools()
+        figures |= updates(server, one, other, rounds) | throughput(server, one, other, rounds)
+    return figures | burst(server, at_once)
+
+
+def rules_json(rules: int) -> dict[str, object]:
+    return {"denyOut": policy_of(rules).deny_out}
+
+
+def milliseconds(action: Callable[..., object], *arguments: object) -> float:
+    started = time.perf_counter()
+    action(*arguments)
+    return (time.perf_counter() - started) * 1000
+
+
+@contextmanager
+def repeating(action: Callable[[], object]) -> Iterator[list[float]]:
+    """Time it again and again for the length of the block."""
+
+    def repeat() -> None:
+        while not times or not done.wait(0.005):
+            times.append(milliseconds(action))
+
+    times, done = [], threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        repeater = thread.submit(repeat)
+        try:
+            yield times
+        finally:
+            done.set()
+        repeater.result()
+
+
+def create(server: Server, rules: int, made: list[str]) -> None:
+    made.append(
+        server.http.post("/sandboxes", json={"network": rules_json(rules)}).raise_for_status().json()["sandboxID"]
+    )
+
+
+def creates(server: Server, rounds: int) -> dict[str, float]:
+    times: dict[int, list[float]] = {0: [], 20: [], 1000: []}
+    made: list[str] = []
+    for _ in range(rounds):
+        for rules, each in times.items():
+            server.wait_for_pools()
+            each.append(milliseconds(create, server, rules, made))
+            server.http.delete(f"/sandboxes/{made.pop()}")
+    return {f"create with {rules} rules, ms": statistics.median(each) for rules, each in times.items()}
+
+
+def update(server: Server, sandbox: Sandbox, rules: int) -> None:
+    server.http.put(f"/sandboxes/{sandbox.sandbox_id}/network", json=rules_json(rules)).raise_for_status()
+
+
+def updates(server: Server, updated: Sandbox, other: Sandbox, rounds: int) -> dict[str, float]:
+    def time_updates(rules: int) -> float:
+        # Each differs from the one before, or there would be nothing to install.
+        return statistics.median(milliseconds(update, server, updated, rules + turn % 2) for turn in range(2 * rounds))
+
+    def command() -> None:
+        other.commands.run("true")
+
+    figures = {f"update to {rules} rules, ms": time_updates(rules) for rules in (0, 20, 1000)}
+    command()
+    alone = [milliseconds(command) for _ in range(2 * rounds)]
+    with repeating(command) as meanwhile:
+        time_updates(1000)
+    return figures | {
+        "another sandbox's command, ms": statistics.median(alone),
+        "the same during updates to 1000 rules, ms": statistics.median(meanwhile),
+        "the same at worst, ms": max(meanwhile),
+    }
+
+
+def throughput(server: Server, filtered: Sandbox, unfiltered: Sandbox, rounds: int) -> dict[str, float]:
+    update(server, filtered, 1000)
+    with closing(adopt_slot(vmm_pid(server, unfiltered))) as slot:  # Even the default policy filters.
+        nftables.load(ONLY_NAT, slot.net_fd)
+    curl = f"curl -sSf -o /dev/null -w '%{{speed_download}}' {GOOD}/bytes/{GUEST_TRANSFER_BYTES}"
+    speeds = [[float(each.commands.run(curl).stdout) / 1e6 for each in (filtered, unfiltered)] for _ in range(rounds)]
+    names = "download with 1000 address rules, MB/s", "download with NAT only, MB/s"
+    return dict(zip(names, map(statistics.median, zip(*speeds, strict=True)), strict=True))
+
+
+def burst(server: Server, count: int) -> dict[str, float]:
+    made: list[str] = []
+    server.wait_for_pools()
+    with repeating(lambda: server.http.get("/health")) as health, ThreadPoolExecutor(count) as threads:
+        total = milliseconds(lambda: list(threads.map(lambda _: create(server, 20, made), range(count))))
+    for sandbox_id in made:
+        server.http.delete(f"/sandboxes/{sandbox_id}")
+    return {
+        f"{count} creates at once with 20 rules, all done, ms": total,
+        "/health meanwhile at worst, ms": max(health),
+    }
+
+
+# The engine alone
 
 
 async def watch_stalls(stalls: list[float]) -> None:
@@ -139,7 +270,7 @@ async def time_throughput(network: Network, internet: Internet, slots: list[Slot
         print(f"throughput, {case}: median {statistics.median(values):.0f} MB/s")
 
 
-async def main(home: Path) -> None:
+async def time_engine(home: Path) -> None:
     with open_internet(home) as internet, ExitStack() as stack:
         async with open_network(home, internet.config()) as network:
             slots = await create_at_once(network, stack)
@@ -148,6 +279,12 @@ async def main(home: Path) -> None:
 
 
 if __name__ == "__main__":
-    linux.unshare(linux.CLONE_NEWNET)
-    with tempfile.TemporaryDirectory() as directory:
-        trio.run(main, Path(directory))
+    download()
+    enter_closed_network()
+    if sys.argv[1:] == ["engine"]:
+        with tempfile.TemporaryDirectory() as directory:
+            trio.run(time_engine, Path(directory))
+    else:
+        with running_server() as server:
+            for name, figure in measure(server).items():
+                print(f"{name}: {figure:.1f}")
