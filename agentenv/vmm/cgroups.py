@@ -21,7 +21,7 @@ _PERIOD_US = 100_000
 
 
 class Cgroups:
-    """`name` holds a group for each VM. Beside it, `name-idle` gets only the CPU time that nothing else wants."""
+    """`name` holds a group for each VM. Beside it, `name-idle` gives way to them when CPU time is short."""
 
     def __init__(self, name: str) -> None:
         self._unified = (_ROOT / "cgroup.controllers").exists()
@@ -37,8 +37,9 @@ class Cgroups:
         if self._unified:
             for directory in (_ROOT, _ROOT / name):
                 (directory / "cgroup.subtree_control").write_text(" ".join(f"+{each}" for each in _CONTROLLERS))
-        if (self._idle / "cpu.idle").exists():
-            (self._idle / "cpu.idle").write_text("1")
+        # An eighth of the usual weight. With `cpu.idle`, pools would not refill for minutes on a busy host.
+        file, weight = ("cpu.weight", 12) if self._unified else ("cpu.shares", 128)
+        (self._idle / file).write_text(str(weight))
 
     def run_when_idle(self, pid: int) -> None:
         (self._idle / "cgroup.procs").write_text(str(pid))

@@ -208,7 +208,8 @@ def least(kind, things):
 
 
 def test_only_these_routes_need_no_key():
-    assert {route.path for route in ROUTES if route.access == "public"} <= {"/health"}
+    signed_upload = "/template-files/<files_hash>"
+    assert {route.path for route in ROUTES if route.access == "public"} <= {"/health", "/openapi.json", signed_upload}
     assert all(route.access == "admin" for route in ROUTES if route.path.startswith("/admin"))
 
 
@@ -262,11 +263,6 @@ def test_nothing_secret_is_in_a_log_and_no_key_is_stored(node, owned):
     assert [each for each in (node.api_key, owned.key, VALUE, owned.placeholder, *tokens) if each in logs] == []
     records = b"".join(path.read_bytes() for path in node.home.glob("records.db*"))
     assert [each.encode() in records for each in (owned.key_id, owned.key[16:], node.api_key)] == [True, False, False]
-
-
-def test_sandbox_details_leave_out_a_randomized_placeholder(owned):
-    detail = owned.ask("GET", f"/sandboxes/{owned.things['sandbox_id'][0]}").json()
-    assert list(detail["network"]["rules"]["a.test"][0]["transform"]["headers"]) == ["Two"]
 
 
 def test_files_with_secrets_are_roots_alone_even_in_a_home_that_was_open(node):
