@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Iterable
 from typing import assert_never
 
 import trio
@@ -16,6 +17,7 @@ from agentenv.supervisor import Mailbox, Message
 from agentenv.tasks import in_thread
 
 _NAME = re.compile(r"([a-z0-9_-]{1,128})(?::([a-z0-9_.-]{1,128}))?")
+_SNAPSHOT_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Name(Message["CatalogMessage", Template], frozen=True):
@@ -26,6 +28,26 @@ class Name(Message["CatalogMessage", Template], frozen=True):
     name: str | None
     tag: str = DEFAULT_TAG
     sandbox_id: str | None = None
+    more_tags: tuple[str, ...] = ()
+    template_id: str | None = None  # For a new template.
+    superseded_kept: int = 0  # How many snapshots that have lost their tags can still be started by id.
+
+
+class Tag(Message["CatalogMessage", Snapshot], frozen=True):
+    """Give the snapshot that the reference leads to more tags."""
+
+    team: str
+    reference: str
+    tags: tuple[str, ...]
+    superseded_kept: int = 0
+
+
+class Untag(Message["CatalogMessage", None], frozen=True):
+    """The template goes with its last tag."""
+
+    team: str
+    reference: str
+    tags: tuple[str, ...]
 
 
 class Delete(Message["CatalogMessage", None], frozen=True):
@@ -35,7 +57,7 @@ class Delete(Message["CatalogMessage", None], frozen=True):
     reference: str
 
 
-CatalogMessage = Name | Delete
+CatalogMessage = Name | Tag | Untag | Delete
 
 
 def parse_name(text: str) -> tuple[str, str]:
@@ -43,6 +65,19 @@ def parse_name(text: str) -> tuple[str, str]:
     if not (match := _NAME.fullmatch(text.lower())):
         raise Invalid(f"{text[:300]!r} is no name or name:tag: use up to 128 letters, digits, - and _ (and . in a tag)")
     return match[1], match[2] or DEFAULT_TAG
+
+
+def parse_tags(tags: Iterable[str]) -> tuple[str, ...]:
+    parsed = tuple(dict.fromkeys(tag.lower() for tag in tags))
+    for tag in parsed:
+        if not _NAME.fullmatch(f"name:{tag}") or _SNAPSHOT_ID.fullmatch(tag):
+            raise Invalid(f"{tag[:300]!r} is no tag: use up to 128 letters, digits, ., - and _, and no UUID")
+    return parsed
+
+
+def tags_of(template: Template) -> dict[str, str]:
+    """Those that users gave. A superseded snapshot is kept by a tag that is its own id."""
+    return {tag: to for tag, to in template.tags.items() if tag != to}
 
 
 class Catalog:
@@ -68,17 +103,32 @@ class Catalog:
             raise NotFound(f"tag {tag!r} of template {reference!r} does not exist")
         return template, self.snapshots[snapshot_id]
 
+    def check_quota(self, team: str | None, name: str | None, tags: Iterable[str]) -> None:
+        """Each tag counts as a template."""
+        template = self.templates.get(self._by_name.get((team, name or ""), ""))
+        self._check_quota(team, template.tags if template else {}, tags)
+
+    def _check_quota(self, team: str | None, present: dict[str, str], tags: Iterable[str]) -> None:
+        if team and (added := set(tags) - present.keys()):
+            owned = sum(len(tags_of(each)) for each in self.templates.values() if each.team == team)
+            self._quotas.check_templates(team, owned + len(added))
+
     async def run(self, mailbox: Mailbox[CatalogMessage]) -> None:
         while True:
             await mailbox.answer_next(self._handle)
 
-    async def _handle(self, message: CatalogMessage) -> Template | None:
+    async def _handle(self, message: CatalogMessage) -> Template | Snapshot | None:
         with trio.CancelScope(shield=True):  # So that memory and repository always agree.
             match message:
                 case Name():
                     return await self._name(message)
+                case Tag():
+                    return await self._tag(message)
+                case Untag(team, reference, tags):
+                    await self._untag(team, reference, tags)
                 case Delete(team, reference):
-                    await self._delete(team, reference)
+                    tag = reference.lower().partition(":")[2]
+                    await self._untag(team, reference, (tag,) if tag else tuple(self.find(team, reference).tags))
                 case _:
                     assert_never(message)
         return None
@@ -86,23 +136,29 @@ class Catalog:
     async def _name(self, request: Name) -> Template:
         snapshot, team, name = request.snapshot, request.team, request.name
         template = self.templates.get(self._by_name.get((team, name or ""), ""))
-        template = template or Template(id=new_id(), team=team, name=name, created_at=time.time(), tags={})
-        if team and request.tag not in template.tags:
-            owned = sum(len(each.tags) for each in self.templates.values() if each.team == team)
-            self._quotas.check_templates(team, owned + 1)
+        template_id, tags = request.template_id or new_id(), (request.tag, *request.more_tags)
+        template = template or Template(id=template_id, team=team, name=name, created_at=time.time(), tags={})
+        self._check_quota(team, template.tags, tags)
         with self._layers.lease(snapshot.layers):
             await in_thread(self._repository.put_snapshot, snapshot)
             self.snapshots[snapshot.id] = snapshot
-        tags = template.tags | {request.tag: snapshot.id}
-        return await self._retag(replace(template, sandbox_id=request.sandbox_id), tags)
+        moved = _moved(template, tags, snapshot.id, request.superseded_kept)
+        return await self._retag(replace(template, sandbox_id=request.sandbox_id), moved)
 
-    async def _delete(self, team: str, reference: str) -> None:
-        template, tag = self.find(team, reference), reference.lower().partition(":")[2]
-        if template.team is None:
-            raise Forbidden(f"{template.name!r} is a stock template, which cannot be deleted")
-        if tag and tag not in template.tags:
-            raise NotFound(f"tag {tag!r} of template {reference!r} does not exist")
-        await self._retag(template, {each: to for each, to in template.tags.items() if tag and each != tag})
+    async def _tag(self, request: Tag) -> Snapshot:
+        template, snapshot = self.resolve(request.team, request.reference)
+        _check_not_stock(template)
+        self._check_quota(request.team, template.tags, request.tags)
+        await self._retag(template, _moved(template, request.tags, snapshot.id, request.superseded_kept))
+        return snapshot
+
+    async def _untag(self, team: str, reference: str, tags: tuple[str, ...]) -> None:
+        template = self.find(team, reference)
+        _check_not_stock(template)
+        if missing := [tag for tag in tags if tag not in template.tags]:
+            raise NotFound(f"tag {missing[0]!r} of template {reference!r} does not exist")
+        left = {tag: to for tag, to in template.tags.items() if tag not in tags}
+        await self._retag(template, left if tags_of(replace(template, tags=left)) else {})
 
     async def _retag(self, template: Template, tags: dict[str, str]) -> Template:
         dropped = set(template.tags.values()) - set(tags.values())
@@ -120,3 +176,16 @@ class Catalog:
             with self._layers.lease(self.snapshots.pop(snapshot_id).layers):  # Its end calls the sweeper.
                 await in_thread(self._repository.delete_snapshot, snapshot_id)
         return template
+
+
+def _moved(template: Template, tags: tuple[str, ...], snapshot_id: str, superseded_kept: int) -> dict[str, str]:
+    """The template's tags once these lead to the snapshot."""
+    named = tags_of(template) | dict.fromkeys(tags, snapshot_id)
+    lost = [to for tag, to in template.tags.items() if tag == to] + list(tags_of(template).values())
+    lost = [each for each in dict.fromkeys(lost) if each not in named.values()]
+    return named | {each: each for each in lost[max(0, len(lost) - superseded_kept) :]}
+
+
+def _check_not_stock(template: Template) -> None:
+    if template.team is None:
+        raise Forbidden(f"{template.name!r} is a stock template, which cannot be changed or deleted")

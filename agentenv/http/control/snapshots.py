@@ -45,26 +45,8 @@ async def list_page(call: Call, query: SnapshotQuery) -> Reply[list[SnapshotInfo
         for template in call.node.catalog.templates.values()
         if template.team == call.team and template.sandbox_id
         if query.sandbox_id in ("", template.sandbox_id) and name in ("", template.name, template.id)
-        for tag in template.tags
+        for tag in catalog.tags_of(template)
         if wanted_tag in ("", tag)
     ]
     page, headers = query.page(found, lambda each: (snapshots[each[0].tags[each[1]]].created_at, each[1]))
     return Reply([_info(*each) for each in page], headers=headers)
-
-
-@route("DELETE", "/templates/<path:reference>", 204)
-async def delete(call: Call, reference: str) -> None:
-    """Delete a snapshot or template, or with `:tag` one of its tags. Sandboxes made from it go on."""
-    await call.node.templates.ask(catalog.Delete(call.team, reference))
-
-
-class Alias(Shape, frozen=True):
-    template_id: str
-    public: bool
-
-
-@route("GET", "/templates/aliases/<path:reference>", 200)
-async def find_alias(call: Call, reference: str) -> Alias:
-    """The template that a name stands for."""
-    template, _ = call.node.catalog.resolve(call.team, reference)
-    return Alias(template.id, template.team is None)
