@@ -1,14 +1,18 @@
 """Each port serves everything: sandbox traffic is picked out by its headers, and the rest is the control plane."""
 
-import os
 import socket
 import ssl
 import sys
+import traceback
+from functools import partial
 from typing import Any, NamedTuple
 
 import hypercorn
-import hypercorn.trio
+import structlog
 import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
 
 from agentenv.actors.services import Services
 from agentenv.config import Config
@@ -20,6 +24,8 @@ from agentenv.supervisor import Mailbox
 
 BACKLOG = 4096
 IDLE_SECONDS = 620  # Longer than any client keeps an idle connection, so that reuse cannot race with our closing it.
+
+log = structlog.get_logger()
 
 
 class Port(NamedTuple):
@@ -50,32 +56,47 @@ def _bind(address: str, setting: str) -> socket.socket:
 
 
 async def serve(services: Services, ports: list[Port], mailbox: Mailbox[None]) -> None:
+    """We accept connections ourselves, since under `hypercorn.trio.serve` an error in one of them ends them all."""
     control, traffic = Control(services), Traffic(services.node, services.node.config.domains)
+    settings, worker = _Settings(), WorkerContext(None)
+    connections: set[trio.SocketStream] = set()
 
     async def app(scope: Any, receive: Any, send: Any) -> None:
-        await (traffic if scope["type"] != "lifespan" and traffic.claims(scope) else control)(scope, receive, send)
+        await (traffic if traffic.claims(scope) else control)(scope, receive, send)
+
+    async def converse(context: ssl.SSLContext | None, plain: trio.SocketStream) -> None:
+        stream: Any = trio.SSLStream(plain, context, server_side=True, https_compatible=True) if context else plain
+        connections.add(plain)
+        try:
+            await TCPServer(ASGIWrapper(app), settings, worker, {}, stream).run()
+        except* Exception as failures:
+            log.warning("dropped a connection", cause=_place_of(failures))
+        finally:
+            connections.remove(plain)
 
     async with trio.open_nursery() as nursery:
         for port in ports:
-            await nursery.start(hypercorn.trio.serve, app, _Settings(port))
+            port.socket.listen(BACKLOG)
+            listener = trio.SocketListener(trio.socket.from_stdlib_socket(port.socket.dup()))
+            await nursery.start(trio.serve_listeners, partial(converse, port.tls), [listener])
         mailbox.ready()
+        try:
+            await trio.sleep_forever()
+        finally:
+            for each in connections:  # hypercorn shields its writes, so a client that does not read would hold us.
+                each.socket.close()
 
 
 class _Settings(hypercorn.Config):
-    backlog = BACKLOG
     keep_alive_timeout = IDLE_SECONDS
     keep_alive_max_requests = sys.maxsize
     include_server_header = False
-    graceful_timeout = 0  # Streams never end by themselves, and their commands outlive us.
     loglevel = "WARNING"
 
-    def __init__(self, port: Port) -> None:
-        self.bind = [f"fd://{os.dup(port.socket.fileno())}"]
-        self._tls = port.tls
 
-    @property
-    def ssl_enabled(self) -> bool:
-        return self._tls is not None
-
-    def create_ssl_context(self) -> ssl.SSLContext | None:
-        return self._tls
+def _place_of(error: BaseException) -> str:
+    """Without its message, which may quote a request and its key."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {frame.filename}:{frame.lineno}"
