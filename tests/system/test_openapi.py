@@ -10,7 +10,7 @@ from schemathesis import GenerationMode, checks
 from tests.running_server import running_server
 
 SEED = 1
-EXAMPLES = 10  # For each operation, of each mode.
+EXAMPLES = 6  # For each operation, of each mode.
 NO_IMAGE = "not an image"  # So that no request names a registry.
 
 

@@ -72,9 +72,8 @@ class ListQuery(Paging, frozen=True):
 async def list_page(call: Call, query: ListQuery) -> Reply[list[shapes.Listed]]:
     """Running and paused sandboxes. The header `X-Next-Token` leads to the next page."""
     found = _find(call, query.metadata, query.state, query.template)
-    if query.started_after:
-        after = query.started_after.timestamp() - 0.5e-6  # Clients see times rounded to the microsecond.
-        found = [each for each in found if each.started_at >= after]
+    if after := query.started_after:  # Compared as clients see it, rounded to the microsecond.
+        found = [each for each in found if shapes.moment(each.started_at) >= after]
     page, headers = query.page(found, _start_order, newest_first=query.order == "desc")
     return Reply([shapes.listed(each) for each in page], headers=headers)
 

@@ -4,6 +4,7 @@ A handler takes a `Call`, then its path parameters, and `body` or `query` if it 
 """
 
 import base64
+import heapq
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Annotated, Any, Generic, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -110,7 +111,8 @@ class Paging(Shape, frozen=True):
             except (ValueError, msgspec.DecodeError):
                 raise Invalid("nextToken is not one that this server gave") from None
             items = [item for item in items if (key(item) < last if newest_first else key(item) > last)]
-        items = sorted(items, key=key, reverse=newest_first)
+        wanted = self.limit + 1  # Items mostly come oldest first, and a heap is quickest if it meets the best early.
+        items = heapq.nlargest(wanted, reversed(items), key) if newest_first else heapq.nsmallest(wanted, items, key)
         if len(items) <= self.limit:
             return items, {}
         token = base64.urlsafe_b64encode(msgspec.json.encode(key(items[self.limit - 1]))).decode()
