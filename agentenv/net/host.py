@@ -33,9 +33,13 @@ _COUNTER = r"(?:counter packets \d+ bytes \d+ )?"  # iptables adds one when it r
 _CHAIN = re.compile(r"^table (?P<table>\S+ \S+) \{|^\tchain (?P<chain>\S+) \{.*\n\s*(?P<hook>type .*)", re.MULTILINE)
 
 
+def network_name(home: Path) -> str:
+    return "aenv" + hashlib.sha256(os.fsencode(home.resolve())).hexdigest()[:6]
+
+
 class Host:
     def __init__(self, home: Path, pool: str, walls: Walls) -> None:
-        self.name = "aenv" + hashlib.sha256(os.fsencode(home.resolve())).hexdigest()[:6]
+        self.name = network_name(home)
         self._pool = ipaddress.IPv4Network(pool)
         self._walls = walls
 

@@ -15,9 +15,7 @@ from agentenv.actors.vm import host_name
 from agentenv.config import Config
 from agentenv.errors import Conflict
 from agentenv.net import nftables
-from agentenv.net.access import Walls
-from agentenv.net.host import Host
-from agentenv.net.settings import NetworkConfig
+from agentenv.net.host import network_name
 from agentenv.net.slot import GATEWAY_ADDRESS, UPLINK_NAME, adopt_slot, inside
 from tests.internet import ECHO_PORT, GOOD, HOST, OTHER, OTHER_RESOLVER, PRIVATE, http_server_on_host, ip, open_internet
 from tests.running_server import eventually, running_server
@@ -312,7 +310,7 @@ def test_a_policy_survives_pause_fork_and_restarts(node):
 
 def traces(server):
     """What the server has on the host."""
-    name = Host(server.home, "10.12.0.0/16", Walls(NetworkConfig())).name
+    name = network_name(server.home)
     own_groups = {line.rpartition(":/")[2] for line in Path("/proc/self/cgroup").read_text().splitlines()} | {""}
     groups = [Path("/sys/fs/cgroup", kind, own) for kind in ("", "cpu", "memory", "pids") for own in own_groups]
     found = {

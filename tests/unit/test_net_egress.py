@@ -20,6 +20,7 @@ from trio.abc import Stream
 
 from agentenv.errors import Busy, Invalid
 from agentenv.net import dns, firewall, network, nftables, proxy
+from agentenv.net.host import network_name
 from agentenv.net.network import Egress, Network, open_network
 from agentenv.net.policy import Policy, Rule, Transform
 from agentenv.net.settings import DnsConfig, InternalConfig, NetworkConfig
@@ -160,8 +161,8 @@ def sandbox(tmp_path: Path, internet: Internet):
     return start
 
 
-def our_links() -> list[str]:
-    return [name for _, name in socket.if_nameindex() if name.startswith("aenv")]
+def our_links(home: Path) -> list[str]:
+    return [name for _, name in socket.if_nameindex() if name.startswith(network_name(home))]
 
 
 # Addresses
@@ -536,7 +537,7 @@ async def test_we_work_beside_a_forward_policy_of_drop_and_leave_no_trace(tmp_pa
     dropping = "table ip filter { chain FORWARD { type filter hook forward priority 0; policy drop; }; }"
 
     async def until_repaired() -> None:
-        while nftables.run("list chain ip filter FORWARD").count("aenv") != 2:  # noqa: ASYNC110
+        while nftables.run("list chain ip filter FORWARD").count(network_name(tmp_path)) != 2:  # noqa: ASYNC110
             await trio.sleep(0.05)
 
     nftables.run(dropping)
@@ -547,8 +548,8 @@ async def test_we_work_beside_a_forward_policy_of_drop_and_leave_no_trace(tmp_pa
             await until_repaired()
             assert await box.get(GOOD) == GOOD
             await opened.remove()
-            assert our_links() == []
-            assert "aenv" not in nftables.run("list ruleset")
+            assert our_links(tmp_path) == []
+            assert network_name(tmp_path) not in nftables.run("list ruleset")
             assert "policy drop" in nftables.run("list ruleset")
     finally:
         nftables.run("delete table ip filter")
@@ -571,6 +572,6 @@ async def test_a_closed_slot_leaves_nothing(tmp_path: Path, internet: Internet) 
     async with server(tmp_path, internet.config()) as opened:
         async with sandbox_on(opened, ONLY_GOOD) as box:
             assert await box.get(GOOD, "good.test") == GOOD
-            assert len(our_links()) == 1
-        while our_links():  # noqa: ASYNC110
+            assert len(our_links(tmp_path)) == 1
+        while our_links(tmp_path):  # noqa: ASYNC110
             await trio.sleep(0.02)
