@@ -186,7 +186,7 @@ def paths(route, things):
 
 
 def least(kind, things):
-    """The smallest JSON that a body's type takes, so that a refusal is for the key's sake and not the body's."""
+    """The least that a body or a query must hold, so that a refusal is for the key's sake. It names `things`."""
 
     def example(about):
         match about:
@@ -235,7 +235,8 @@ def test_no_route_shows_or_changes_what_another_team_has(node, owned, team):
     names = [name for names in owned.things.values() for name in names]
     for route in ROUTES:
         for path in paths(route, owned.things):
-            query = {"sandbox_ids": owned.things["sandbox_id"][0]}
+            query = least(route.query, owned.things) if route.query else {}
+            query["sandbox_ids"] = owned.things["sandbox_id"][0]
             body = least(route.body, owned.things) if route.body else None
             reply = team.ask(route.method, httpx.URL(path, params=query), body)
             where = route.method, path, reply.text
