@@ -48,6 +48,7 @@ from agentenv.vmm.channel import Channel, ChannelClosed
 from agentenv.vmm.qmp import VmmGone
 
 RETRY_SECONDS = 10  # After a deadline that could not be acted on.
+BREACH_DELAY_SECONDS = 0.5  # So that a guest that keeps breaking the protocol cannot keep the server busy.
 HISTORY_MAX = 32
 
 log = structlog.get_logger()
@@ -309,6 +310,7 @@ class _Actor:
             await self._drop_vm()
         elif vm.channel.breached:
             log.warning("starting a new channel", cause=vm.channel.closed)
+            await trio.sleep(BREACH_DELAY_SECONDS)
             vm.hang_up("")
             if self._record.state == "running":
                 await self._greet_again(vm)

@@ -266,6 +266,11 @@ def test_nothing_secret_is_in_a_log_and_no_key_is_stored(node, owned):
     assert [each.encode() in records for each in (owned.key_id, owned.key[16:], node.api_key)] == [True, False, False]
 
 
+def test_sandbox_details_leave_out_a_randomized_placeholder(owned):
+    detail = owned.ask("GET", f"/sandboxes/{owned.things['sandbox_id'][0]}").json()
+    assert list(detail["network"]["rules"]["a.test"][0]["transform"]["headers"]) == ["Two"]
+
+
 def test_files_with_secrets_are_roots_alone_even_in_a_home_that_was_open(node):
     node.kill()
     node.home.chmod(0o755)

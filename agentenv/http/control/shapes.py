@@ -174,7 +174,7 @@ def detail(sandbox: Sandbox, domain: str) -> Detail:
         allow_out=egress.allow_out or None,
         deny_out=egress.deny_out or None,
         dns_servers=egress.dns_servers,
-        rules=egress.rules or None,
+        rules=egress.shown_rules() or None,
         allow_public_traffic=ingress.public,
         expose_localhost_ports=True,
         mask_request_host=ingress.mask_host,
