@@ -1,18 +1,18 @@
 """What has been made from images, each thing once: layers, merged and sizing layers, and booted snapshots."""
 
-import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
 from typing import Literal
 from weakref import WeakValueDictionary
 
 import msgspec
 import trio
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from agentenv.actors.layer import Layers
-from agentenv.model import LayerId, Snapshot, Stack
+from agentenv.actors.layer import Layers, Lease
+from agentenv.model import Snapshot, Stack
 from agentenv.storage.database import Database, Table
 from agentenv.tasks import in_thread
 
@@ -20,13 +20,16 @@ USE_RECORDED_SECONDS = 3600  # How stale the time of an entry's last use may be 
 ORIGINS_MAX = 256
 
 
-class Entry(msgspec.Struct, frozen=True, kw_only=True):
-    version: Literal[1] = 1
+class Made(msgspec.Struct, frozen=True):
     layers: Stack  # Only those that it adds.
-    size_bytes: int
-    used_at: float
     origins: tuple[str, ...] = ()  # Where its image layer has been read from.
     snapshot: Snapshot | None = None
+
+
+class Entry(Made, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    size_bytes: int
+    used_at: float
 
 
 class ImageCache:
@@ -57,7 +60,7 @@ class ImageCache:
         return self._turns.setdefault(key, trio.Lock())
 
     def get(self, key: str) -> Entry | None:
-        entry = self._table.get(key) if key in self._used_at else None
+        entry = self._table.get(key)
         return entry if entry and all(path.exists() for path in self._layers.paths(entry.layers)) else None
 
     async def put(self, key: str, entry: Entry) -> None:
@@ -82,8 +85,8 @@ class ImageCache:
                 if excess > 0 and not (turn := self.turn(key)).locked():
                     async with turn:
                         excess -= self._table[key].size_bytes
-                        del self._used_at[key]
                         await self._table.delete(key)
+                        del self._used_at[key]
                         self._layers.leases.release((self, key))
 
 
@@ -97,36 +100,39 @@ class Use:
     def hold(self, stack: Stack) -> None:
         self._leases.enter_context(self._layers.lease(stack))
 
-    def find(self, key: str) -> Entry | None:
-        if entry := self._cache.get(key):
-            self.hold(entry.layers)
-            self.keys.append(key)
-        return entry
-
-    async def add(self, key: str, stack: Stack, origins: tuple[str, ...], snapshot: Snapshot | None = None) -> Entry:
-        """In that key's turn."""
-        self.hold(stack)
-        await self._layers.sync(stack)
-        size = await in_thread(lambda: sum(os.stat(path).st_blocks * 512 for path in self._layers.paths(stack)))
-        entry = Entry(
-            layers=stack, size_bytes=size, used_at=time.time(), origins=origins[-ORIGINS_MAX:], snapshot=snapshot
-        )
-        await self._cache.put(key, entry)
-        self.keys.append(key)
-        return entry
-
-    async def layer(self, key: str, write: Callable[[LayerId], Awaitable[None]], origin: str = "") -> Entry:
-        """The entry of one layer, which is written if there is none."""
-        if entry := self.find(key):
+    async def entry(self, key: str, make: Callable[[Lease], Awaitable[Made]]) -> Entry:
+        """It is made if there is none."""
+        if entry := self._find(key):
             return entry
         async with self._cache.turn(key):
-            if entry := self.find(key):
+            if entry := self._find(key):
                 return entry
-            with self._layers.lease() as lease:
-                await write(layer := lease.new_layer())
-                return await self.add(key, (layer,), (origin,) if origin else ())
+            made = await make(self._leases.enter_context(self._layers.lease()))
+            await self._layers.sync(made.layers)
+            size = await in_thread(_disk_usage, self._layers.paths(made.layers))
+            entry = Entry(**asdict(made), size_bytes=size, used_at=time.time())
+            await self._cache.put(key, entry)
+            self.keys.append(key)
+            return entry
+
+    async def layer(self, key: str, write: Callable[[Path], Awaitable[None]], *origins: str) -> Entry:
+        async def make(lease: Lease) -> Made:
+            await write(self._layers.path(layer := lease.new_layer()))
+            return Made((layer,), origins)
+
+        return await self.entry(key, make)
 
     async def note_origin(self, key: str, origin: str) -> None:
         async with self._cache.turn(key):
             if (entry := self._cache.get(key)) and origin not in entry.origins:
                 await self._cache.put(key, replace(entry, origins=(*entry.origins, origin)[-ORIGINS_MAX:]))
+
+    def _find(self, key: str) -> Entry | None:
+        if entry := self._cache.get(key):
+            self.hold(entry.layers)
+            self.keys.append(key)
+        return entry
+
+
+def _disk_usage(paths: list[Path]) -> int:
+    return sum(path.stat().st_blocks * 512 for path in paths)

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from functools import partial
+from pathlib import Path
 
 import trio
 
@@ -30,11 +31,7 @@ class ImageLayers:
 
     async def convert(self, use: Use, source: oci.Source, image: oci.Image, progress: Progress) -> Stack:
         """The image's files, on a file system that has no size yet."""
-
-        async def make_empty(target: LayerId) -> None:
-            await in_thread(geometry.make_empty, self._layers.path(target))
-
-        stack = (await use.layer(f"empty/{geometry.FORMAT}", make_empty)).layers
+        stack = (await use.layer(f"empty/{geometry.FORMAT}", conversion.make_empty)).layers
         room = self._config.bytes_max
         for number, layer in enumerate(image.layers, 1):
             label = f"layer {number} of {len(image.layers)}"
@@ -47,11 +44,11 @@ class ImageLayers:
         if len(stack) <= SHARED_DEPTH_MAX + 1:
             return stack
 
-        async def merge(target: LayerId) -> None:
+        async def merge(target: Path) -> None:
             async with self._working:
                 progress(f"merging the top {len(stack) - SHARED_DEPTH_MAX} layers")
                 paths = self._layers.paths(stack[SHARED_DEPTH_MAX:])
-                await in_thread(layer_files.merge, paths, self._layers.path(target))
+                await in_thread(layer_files.merge, paths, target)
 
         return stack[:SHARED_DEPTH_MAX] + (await use.layer(f"{stack[-1]}/merged", merge)).layers
 
@@ -63,10 +60,7 @@ class ImageLayers:
             sizes = f"{needed_mib} to {GROUPS_MAX * GROUP_BYTES >> 20} MiB"
             raise Invalid(f"this image needs a disk of {sizes}, not {disk_mib}")
         groups = min((disk_mib << 20) // GROUP_BYTES, GROUPS_MAX - 1)
-
-        async def cut(target: LayerId) -> None:
-            await conversion.cut(groups, self._layers.paths(stack), self._layers.path(target))
-
+        cut = partial(conversion.cut, groups, self._layers.paths(stack))
         return stack + (await use.layer(f"{stack[-1]}/groups/{groups}", cut)).layers, disk_mib
 
     async def _apply(
@@ -74,11 +68,11 @@ class ImageLayers:
     ) -> LayerId:
         outcome = "cached"
 
-        async def convert(target: LayerId) -> None:
+        async def convert(target: Path) -> None:
             nonlocal outcome
             async with self._working:
                 paths = self._layers.paths(lower)
-                await conversion.convert(_read(source, layer, progress), layer, paths, self._layers.path(target), room)
+                await conversion.convert(_read(source, layer, progress), layer, paths, target, room)
             outcome = "converted"
 
         key, origin = f"{lower[-1]}/{layer.diff_id}", source.origin(layer)

@@ -1,30 +1,43 @@
 """Images as disks and snapshots."""
 
 import math
-from collections.abc import Awaitable, Callable
+import time
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import msgspec
+import structlog
+import trio
+from msgspec.structs import replace
 
-from agentenv.actors.image_cache import ImageCache, Use
+from agentenv.actors import sandbox
+from agentenv.actors.image_batches import Batches
+from agentenv.actors.image_cache import ImageCache, Made, Use
+from agentenv.actors.image_imports import Imported, Imports, Keep
 from agentenv.actors.image_layers import ImageLayers, Progress
 from agentenv.actors.layer import Lease
-from agentenv.actors.node import Node
-from agentenv.images import registry
+from agentenv.actors.node import Create, Node
+from agentenv.errors import AgentEnvError, Invalid, OverQuota
+from agentenv.guest import wire
+from agentenv.images import archive, oci, registry
 from agentenv.images.credentials import Credentials as Credentials
 from agentenv.images.reference import Reference
-from agentenv.model import Context, Snapshot, Stack
+from agentenv.images.requests import ImageDisk as ImageDisk
+from agentenv.images.requests import Wanted
+from agentenv.model import Context, Drive, Lifecycle, Machine, Settings, Snapshot
+from agentenv.net.policy import Policy
 from agentenv.supervisor import Mailbox, Message
+from agentenv.tasks import gather
+
+BOOT_SECONDS_MAX = 600
+BOOTS_AT_ONCE_MAX = 4
+UPLOADS_AT_ONCE_MAX = 4
 
 T = TypeVar("T")
-
-
-class ImageDisk(msgspec.Struct, frozen=True):
-    digest: str
-    stack: Stack
-    disk_mib: int
-    context: Context
-    reference: str = ""  # In full, with its registry.
+log = structlog.get_logger()
 
 
 class Work(Message["Work", Any], frozen=True):
@@ -39,7 +52,13 @@ class Images:
         self._node = node
         self._cache = ImageCache(node.database, node.layers, int(config.cache.capacity_gb * 2**30))
         self._layers = ImageLayers(node.layers, config, node.config.machine.disk_size_mib)
+        self._documents = registry.Documents()
+        self._booting = trio.CapacityLimiter(BOOTS_AT_ONCE_MAX)
+        self._uploading = trio.CapacityLimiter(UPLOADS_AT_ONCE_MAX)
+        self.imports = Imports(node.database, node.layers)
+        self.importer = node.supervisor.child("image-imports", self.imports.run)
         self._address = node.supervisor.child("images", self._run)
+        self.batches = Batches(node, self.prepare)
 
     async def disk(
         self,
@@ -54,13 +73,9 @@ class Images:
         """The image as an ext4 disk, which `lease` then holds."""
 
         async def job(use: Use) -> ImageDisk:
-            parsed, resolver = Reference.parse(reference), self._node.config.image.resolver
-            async with registry.open_image(parsed, resolver, credentials) as (source, image):
-                progress(f"{source.reference} is {image.digest}")
-                files = await self._layers.convert(use, source, image, progress)
-            stack, size_mib = await self._layers.sized(use, files, disk_mib)
-            lease.hold(stack)
-            return ImageDisk(image.digest, stack, size_mib, image.context, str(source.reference))
+            disk = await self._disk(use, reference, disk_mib, team, credentials, progress)
+            lease.hold(disk.stack)
+            return disk
 
         return await self._work(job)
 
@@ -68,14 +83,115 @@ class Images:
         self, reference: str, *, team: str, lease: Lease, cpus: int | None = None, memory_mib: int | None = None
     ) -> Snapshot:
         """Something to create a sandbox of this image from, which `lease` then holds."""
-        raise NotImplementedError
+        return (await self.prepare(Wanted(reference, cpus, memory_mib), team, lease))[1]
+
+    async def prepare(
+        self, wanted: Wanted, team: str, lease: Lease, progress: Progress = lambda _: None
+    ) -> tuple[ImageDisk, Snapshot]:
+        """As `snapshot`, with every choice. Each machine is booted once, and restored from then on."""
+        node, defaults = self._node, self._node.config.machine
+        cpus, memory_mib = wanted.cpus or defaults.vcpu_count, wanted.memory_mib or defaults.mem_size_mib
+        quota = node.accounts.quotas.get(team)
+        if quota and quota.running_memory_mib is not None and memory_mib > quota.running_memory_mib:
+            raise OverQuota(f"team {team!r} may use {quota.running_memory_mib} MiB of memory, not {memory_mib}")
+
+        async def job(use: Use) -> tuple[ImageDisk, Snapshot]:
+            root, *others = await gather(
+                partial(self._disk, use, wanted.image, wanted.disk_mib, team, wanted.credentials, progress),
+                *(partial(self._disk, use, each.image, each.size_mib, team, each.credentials, progress)
+                  for each in wanted.drives),
+            )  # fmt: skip
+            drives = tuple(
+                Drive(each.id, each.mount_path, each.sub_path, each.read_only, disk.disk_mib, disk.stack)
+                for each, disk in zip(wanted.drives, others, strict=True)
+            )
+            # With no context, so that images which differ only in their config share it.
+            unbooted = Snapshot(
+                id="",
+                created_at=0,
+                kit=node.kit,
+                accelerator=node.accelerator,
+                machine=Machine(cpus, memory_mib, root.disk_mib),
+                context=Context(),
+                disk=root.stack,
+                drives=drives,
+            )
+            key = f"{root.stack[-1]}/booted/{oci.digest_of(msgspec.json.encode(unbooted))}"
+            booted = (await use.entry(key, partial(self._boot, unbooted, progress))).snapshot
+            assert booted
+            lease.hold(booted.layers)
+            return root, replace(booted, context=root.context)
+
+        return await self._work(job)
+
+    async def upload(self, name: str, content: AsyncIterator[bytes], *, team: str) -> Imported:
+        """Import an archive. For this team, `name` then means that image and no registry's."""
+        node, parsed = self._node, Reference.parse(name)
+        if parsed.digest:
+            raise Invalid("an imported image's name cannot have a digest")
+
+        async def job(use: Use) -> Imported:
+            bytes_max = node.config.image.bytes_max
+            async with self._uploading, archive.open_archive(content, team, node.layers.directory, bytes_max) as source:
+                image = await source.image(parsed)
+                stack = await self._layers.convert(use, source, image, lambda _: None)
+            imported = Imported(
+                team=team,
+                name=str(parsed),
+                digest=image.digest,
+                created_at=time.time(),
+                stack=stack,
+                context=image.context,
+            )
+            await self.importer.ask(Keep(imported))
+            return imported
+
+        return await self._work(job)
+
+    async def _disk(
+        self, use: Use, text: str, disk_mib: int | None, team: str, credentials: Credentials | None, progress: Progress
+    ) -> ImageDisk:
+        reference, resolver = Reference.parse(text), self._node.config.image.resolver
+        image: Imported | oci.Image
+        if imported := self.imports.find(team, str(reference)):
+            image, stack = imported, imported.stack
+            use.hold(stack)
+        else:
+            async with registry.open_image(reference, resolver, credentials, self._documents) as (source, image):
+                reference = source.reference
+                progress(f"{reference} is {image.digest}")
+                stack = await self._layers.convert(use, source, image, progress)
+        return ImageDisk(image.digest, *await self._layers.sized(use, stack, disk_mib), image.context, str(reference))
+
+    async def _boot(self, disk: Snapshot, progress: Progress, lease: Lease) -> Made:
+        node = self._node
+        # No team can reach it, since others will get its snapshot. If the server dies meanwhile, its deadline ends it.
+        settings = Settings(team="", template_id="image", lifecycle=Lifecycle("kill"), egress=Policy(False))
+        async with self._booting:
+            progress("booting")
+            create = Create(replace(disk, id=str(uuid.uuid4())), settings, {}, BOOT_SECONDS_MAX)
+            booted = await node.address.ask(create)
+            try:
+                await (await node.open_guest(booted.id)).call(wire.WarmUp(), wire.Done)
+                snapshot = (await node.sandbox(booted.id).ask(sandbox.Capture(lease))).snapshot
+            finally:
+                with trio.CancelScope(shield=True), suppress(AgentEnvError):
+                    await node.sandbox(booted.id).ask(sandbox.Kill())
+        added = tuple(layer for layer in snapshot.layers if layer not in disk.layers)
+        return Made(added, snapshot=replace(snapshot, parent=None))
 
     async def _work(self, job: Callable[[Use], Awaitable[T]]) -> T:
         return cast(T, await self._address.ask(Work(job), seconds=math.inf))
 
     async def _run(self, mailbox: Mailbox[Work]) -> None:
-        async def handle(work: Work) -> object:
+        await mailbox.answer_concurrently(self._handle)
+
+    async def _handle(self, work: Work) -> object:
+        try:
             async with self._cache.using() as use:
                 return await work.job(use)
-
-        await mailbox.answer_concurrently(handle)
+        except AgentEnvError:
+            raise
+        except Exception as error:  # A crash would let one odd registry end every team's pulls.
+            log.error("image job failed", exc_info=error)
+            raise AgentEnvError("preparing the image failed; the server's log has the cause") from None

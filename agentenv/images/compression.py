@@ -1,14 +1,17 @@
 """Streams that may be compressed. As in Docker, their first bytes say how."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 
+import trio
 import zstandard
 from isal import igzip, isal_zlib
 
-from agentenv.errors import Invalid, TooLarge
+from agentenv.errors import Invalid, TooLarge, Unavailable
+from agentenv.tasks import within
 
 CHUNK_BYTES = 1 << 20
+CHUNK_SECONDS_MAX = 180  # So that a trickle cannot keep others waiting for ever.
 
 
 class _Chunks(io.RawIOBase):
@@ -26,9 +29,26 @@ class _Chunks(io.RawIOBase):
         return count
 
 
+def taker(chunks: AsyncIterator[bytes]) -> Callable[[], bytes]:
+    """For a thread: the next large piece of the stream, or nothing at its end."""
+
+    async def take() -> bytes:
+        taken = bytearray()
+        with within(CHUNK_SECONDS_MAX, lambda: Unavailable(f"less than 1 MiB arrived in {CHUNK_SECONDS_MAX} s")):
+            while len(taken) < CHUNK_BYTES and (chunk := await anext(chunks, None)) is not None:
+                taken += chunk
+        return bytes(taken)
+
+    return lambda: trio.from_thread.run(take)
+
+
+def as_file(take: Callable[[], bytes]) -> io.BufferedReader:
+    return io.BufferedReader(_Chunks(take), CHUNK_BYTES)
+
+
 def decompressed(take: Callable[[], bytes], bytes_max: int, what: str) -> Iterator[bytes]:
     """`take` gives large chunks, and then empty ones. Blocks."""
-    stream = io.BufferedReader(_Chunks(take), CHUNK_BYTES)
+    stream = as_file(take)
     read: Callable[[int], bytes] = stream.read
     magic = stream.peek(4)[:4]
     if magic.startswith(b"\x1f\x8b"):
@@ -40,5 +60,5 @@ def decompressed(take: Callable[[], bytes], bytes_max: int, what: str) -> Iterat
             if (bytes_max := bytes_max - len(chunk)) < 0:
                 raise TooLarge(f"unpacked, {what} is over this server's limit, [image] max_size_gb")
             yield chunk
-    except (EOFError, igzip.BadGzipFile, isal_zlib.error, zstandard.ZstdError) as error:
+    except (EOFError, igzip.BadGzipFile, isal_zlib.error, zstandard.ZstdError) as error:  # type: ignore[misc]
         raise Invalid(f"{what} cannot be decompressed: {error}") from None

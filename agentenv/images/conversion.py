@@ -5,7 +5,7 @@ import hashlib
 import os
 import subprocess
 import sys
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from pathlib import Path
 
@@ -14,13 +14,21 @@ import trio
 from agentenv import errors, files
 from agentenv.errors import AgentEnvError, Invalid, TooLarge
 from agentenv.images import oci
-from agentenv.images.compression import CHUNK_BYTES, decompressed
+from agentenv.images.compression import CHUNK_BYTES, decompressed, taker
+from agentenv.images.geometry import FEATURES, GROUP_BYTES
 from agentenv.storage import layers
+from agentenv.storage.protocol import DEVICE_BYTES_MAX
 from agentenv.tasks import in_thread
+from agentenv.vmm import debian
 
 SIZING_BYTES_MAX = 64 << 20
 
 _IMPORT_ROOT = Path(__file__).parents[2]
+
+
+async def make_empty(target: Path) -> None:
+    """Write the bottom layer of all images."""
+    await in_thread(_make_empty, target)
 
 
 async def convert(
@@ -41,16 +49,19 @@ async def cut(groups: int, lower: Sequence[Path], target: Path) -> None:
     await in_thread(_run_worker, iter(()), groups, lower, target, SIZING_BYTES_MAX)
 
 
-def taker(chunks: AsyncGenerator[bytes, None]) -> Callable[[], bytes]:
-    """For a thread: the next large piece of the stream, or nothing at its end."""
-
-    async def take() -> bytes:
-        taken = bytearray()
-        while len(taken) < CHUNK_BYTES and (chunk := await anext(chunks, None)) is not None:
-            taken += chunk
-        return bytes(taken)
-
-    return lambda: trio.from_thread.run(take)
+def _make_empty(target: Path) -> None:
+    fd = os.memfd_create("empty-ext4")
+    try:
+        os.ftruncate(fd, DEVICE_BYTES_MAX)
+        path = Path(f"/proc/{os.getpid()}/fd/{fd}")
+        debian.run(
+            "mke2fs", "-q", "-O", FEATURES, "-b", "4096", "-I", "256", "-i", "16384", "-m", "0",
+            "-J", "size=32,location=1024", "-E", "assume_storage_prezeroed=1,num_backup_sb=0,nodiscard", path,
+        )  # fmt: skip
+        os.ftruncate(fd, GROUP_BYTES)  # Beyond is only the bitmap of the last group, which is never used.
+        layers.import_raw(path, target)
+    finally:
+        os.close(fd)
 
 
 def _tar_stream(chunks: AsyncGenerator[bytes, None], layer: oci.Layer, bytes_max: int) -> Iterator[bytes]:

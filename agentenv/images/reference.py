@@ -9,7 +9,6 @@ from agentenv.errors import Forbidden, Invalid
 from agentenv.images.settings import ResolverConfig
 
 DOCKER_HUB = "docker.io"
-IMPORTED = "imported.invalid"  # Stands for the team's own imports. No real host can have this name.
 REFERENCE_LENGTH_MAX = 512
 
 _LABEL = r"[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"

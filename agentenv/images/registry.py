@@ -24,6 +24,10 @@ RETRY_SECONDS = (0.2, 1, 3)
 RETRY_AFTER_SECONDS_MAX = 30
 REDIRECTS_MAX = 10
 DOCUMENT_SECONDS_MAX = 120
+DOCUMENTS_MAX = 30_000
+DOCUMENTS_BYTES_MAX = 64 << 20
+
+_ACCEPT = {"Accept": ", ".join(oci.MANIFEST_TYPES)}
 
 T = TypeVar("T")
 
@@ -45,16 +49,33 @@ class _Token(msgspec.Struct, frozen=True):
     access_token: str = ""
 
 
+class Documents:
+    """The latest manifests and configs, by repository and digest."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, bytes] = {}
+        self._bytes = 0
+
+    def get(self, key: str) -> bytes | None:
+        return self._kept.get(key)
+
+    def put(self, key: str, content: bytes) -> None:
+        self._bytes += len(content) - len(self._kept.pop(key, b""))
+        self._kept[key] = content
+        while self._bytes > DOCUMENTS_BYTES_MAX or len(self._kept) > DOCUMENTS_MAX:
+            self._bytes -= len(self._kept.pop(next(iter(self._kept))))
+
+
 @asynccontextmanager
 async def open_image(
-    reference: Reference, config: ResolverConfig, credentials: Credentials | None
+    reference: Reference, config: ResolverConfig, credentials: Credentials | None, documents: Documents
 ) -> AsyncIterator[tuple["Repository", oci.Image]]:
     """Find an image. A caller's credentials go only to the first registry that a short name leads to."""
     failures: list[AgentEnvError] = []
     async with AsyncExitStack() as closing:
         for candidate in reference.candidates(config):
             hosts = Hosts(set(map(registry_named, config.insecure_registries)), closing)
-            repository = Repository(candidate, hosts, config, None if failures else credentials)
+            repository = Repository(candidate, hosts, config, None if failures else credentials, documents)
             try:
                 manifest = await repository.manifest()
             except _Refused as error:  # Not an outage: then another registry's image of that name must not stand in.
@@ -69,10 +90,16 @@ class Repository:
     """An `oci.Source`."""
 
     def __init__(
-        self, reference: Reference, hosts: Hosts, config: ResolverConfig, credentials: Credentials | None
+        self,
+        reference: Reference,
+        hosts: Hosts,
+        config: ResolverConfig,
+        credentials: Credentials | None,
+        documents: Documents,
     ) -> None:
         self.reference = reference
         self._hosts, self._config, self._credentials = hosts, config, credentials
+        self._documents = documents
         host = "registry-1.docker.io" if reference.registry == DOCKER_HUB else reference.registry
         try:
             self._base = httpx.URL(f"https://{host}/v2/{reference.repository}/")
@@ -82,15 +109,18 @@ class Repository:
         self._authorization: dict[str, str] = {}
 
     async def manifest(self) -> bytes:
+        """The registry is always asked, since it decides who may pull. But a HEAD is free of its rate limit."""
         reference = self.reference
-        content = await self._retrying(partial(self._whole, f"manifests/{reference.digest or reference.tag}"))
+        path = f"manifests/{reference.digest or reference.tag}"
+        digest = (await self._head(path)).headers.get("Docker-Content-Digest", "")
+        content = await self._document(path, digest)
         if reference.digest and oci.digest_of(content) != reference.digest:
             raise Invalid(f"the manifest of {reference} does not match that digest")
         return content
 
     async def document(self, descriptor: oci.Descriptor) -> bytes:
         kind = "manifests" if descriptor.media_type in oci.MANIFEST_TYPES else "blobs"
-        return await self._retrying(partial(self._whole, f"{kind}/{descriptor.digest}"))
+        return await self._document(f"{kind}/{descriptor.digest}", descriptor.digest)
 
     async def read(self, layer: oci.Layer) -> AsyncGenerator[bytes, None]:
         """A download that is cut goes on where it was."""
@@ -124,7 +154,7 @@ class Repository:
         if not any(each.startswith(f"{self.reference.registry}/") and each.endswith(layer.blob) for each in origins):
             return False
         try:
-            await (await self._retrying(partial(self._request, "HEAD", f"blobs/{layer.blob}", {}))).aclose()
+            await self._head(f"blobs/{layer.blob}")
         except Invalid:
             return False
         return True
@@ -145,8 +175,18 @@ class Repository:
                 await trio.sleep(max(pause, failure.wait_seconds))
         raise Unavailable(f"cannot pull {self.reference}: {failure}")
 
-    async def _whole(self, path: str) -> bytes:
-        return await _body(await self._request("GET", path, {"Accept": ", ".join(oci.MANIFEST_TYPES)}))
+    async def _head(self, path: str) -> httpx.Response:
+        async with aclosing(await self._retrying(partial(self._request, "HEAD", path, _ACCEPT))) as response:
+            return response
+
+    async def _document(self, path: str, digest: str) -> bytes:
+        async def download() -> bytes:
+            return await _body(await self._request("GET", path, _ACCEPT))
+
+        prefix = f"{self.reference.registry}/{self.reference.repository}@"
+        content = self._documents.get(prefix + digest) or await self._retrying(download)
+        self._documents.put(prefix + oci.digest_of(content), content)
+        return content
 
     async def _request(self, method: str, path: str, headers: dict[str, str]) -> httpx.Response:
         response, url = await self._follow(method, path, headers)

@@ -8,20 +8,21 @@ import errno
 import os
 import resource
 import sys
-import tarfile
 from pathlib import Path
 from typing import Any
 
 from agentenv import linux
 from agentenv.errors import AgentEnvError, Invalid, NoSpace, TooLarge
+from agentenv.images.members import DAMAGE, Members
 from agentenv.images.worker.disk import Disk
 from agentenv.images.worker.ext4 import Ext4
-from agentenv.images.worker.members import Members
 from agentenv.images.worker.unpack import Unpacker
 from agentenv.storage.layers import Layer
 
 MEMORY_BYTES_MAX = 6 << 30
 CPU_SECONDS_MAX = 3600
+MEMBERS_MAX = 5_000_000
+HEADER_BYTES_MAX = 1 << 20
 BUFFER_BYTES = 1 << 20
 
 _FIRST_UID = 0x6F00_0000  # Just below the VMMs'.
@@ -58,7 +59,7 @@ def write_layer(output_fd: int, output_bytes_max: int, groups: int, lower: list[
         if groups:
             fs.keep_groups(groups)
         else:
-            Unpacker(fs, Members(stream)).run()
+            Unpacker(fs, Members(stream, count_max=MEMBERS_MAX, header_bytes_max=HEADER_BYTES_MAX)).run()
         fs.flush()
         disk.seal()
 
@@ -71,7 +72,7 @@ def fail(error: BaseException | None) -> None:
             error = TooLarge("unpacked, the image is over this server's limit, [image] max_size_gb")
         case MemoryError():
             error = TooLarge(f"its names and attributes need over {MEMORY_BYTES_MAX >> 30} GiB of memory")
-        case tarfile.TarError() | ValueError() | ArithmeticError() | RecursionError() | IndexError():
+        case _ if isinstance(error, DAMAGE):
             error = Invalid(f"it is a damaged tar archive: {error!r}")
         case AgentEnvError():
             pass

@@ -6,8 +6,8 @@ import tarfile
 from decimal import Decimal
 
 from agentenv.errors import Invalid
+from agentenv.images.members import Members
 from agentenv.images.worker.ext4 import ROOT, Attributes, Ext4
-from agentenv.images.worker.members import Members
 
 NAME_BYTES_MAX = 255
 PATH_BYTES_MAX = 4096

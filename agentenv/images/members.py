@@ -8,19 +8,23 @@ from agentenv.errors import Invalid, TooLarge
 from agentenv.storage.lsmt import BLOCK_BYTES
 
 PIECE_BYTES = 1 << 20
-HEADER_BYTES_MAX = 2 * PIECE_BYTES
-MEMBERS_MAX = 5_000_000
+
+# What `tarfile` raises for hostile headers.
+DAMAGE = (tarfile.TarError, ValueError, ArithmeticError, RecursionError, IndexError)
 
 
 class _Forward:
     """A pipe as a file that seeks ahead, which is much faster than `tarfile`'s own stream mode."""
 
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self._position = stream, 0
+    def __init__(self, stream: BinaryIO, header_bytes_max: int) -> None:
+        self._stream, self._position, self._header_bytes_max = stream, 0, header_bytes_max
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= HEADER_BYTES_MAX:
-            raise TooLarge(f"a tar header claims {size} bytes, and the limit is {HEADER_BYTES_MAX}")
+        if not 0 <= size <= self._header_bytes_max:
+            raise TooLarge(f"a tar header claims {size} bytes, and the limit is {self._header_bytes_max}")
+        return self.take(size)
+
+    def take(self, size: int) -> bytes:
         content = self._stream.read(size)
         self._position += len(content)
         return content
@@ -31,7 +35,7 @@ class _Forward:
     def seek(self, position: int) -> None:
         if position < self._position:
             raise Invalid("a tar header has a negative size")
-        while self._position < position and self.read(min(PIECE_BYTES, position - self._position)):
+        while self._position < position and self.take(min(PIECE_BYTES, position - self._position)):
             pass
 
 
@@ -47,19 +51,19 @@ class _Member(tarfile.TarInfo):
 
 
 class Members:
-    def __init__(self, stream: BinaryIO) -> None:
-        self._file = _Forward(stream)
+    def __init__(self, stream: BinaryIO, *, count_max: int, header_bytes_max: int) -> None:
+        self._file, self._count_max = _Forward(stream, header_bytes_max), count_max
         self._archive = tarfile.TarFile(fileobj=cast(IO[bytes], self._file), tarinfo=_Member, encoding="utf-8")
 
     def __iter__(self) -> Iterator[tarfile.TarInfo]:
-        for _ in range(MEMBERS_MAX):
+        for _ in range(self._count_max + 1):
             if not (member := self._archive.next()):
                 return
             self._archive.members.clear()  # type: ignore[attr-defined]
             yield member
             self._file.seek(self._archive.offset)
             self._archive.offset = self._file.tell()  # Some tools leave out the last padding, and Docker allows that.
-        raise TooLarge(f"it has over {MEMBERS_MAX} members")
+        raise TooLarge(f"it has over {self._count_max} members")
 
     def pieces(self, member: tarfile.TarInfo) -> Iterator[tuple[int, bytes]]:
         """The current member's content, by offsets that are whole blocks, less the holes that the archive notes."""
@@ -74,7 +78,7 @@ class Members:
                         yield start, piece
                     start, piece = block, b""
                 count = min(size, PIECE_BYTES - offset % PIECE_BYTES)
-                if len(content := self._file.read(count)) < count:
+                if len(content := self._file.take(count)) < count:
                     raise Invalid("the archive ends in the middle of it")
                 piece = piece.ljust(offset - start, b"\0") + content
                 offset, size = offset + count, size - count
