@@ -46,10 +46,10 @@ def copy(source, target, *options):
 
 
 @contextmanager
-def running_registry(**config):
+def running_registry(address="127.0.0.1", tls=None, **config):
     """Keywords are further sections of its config, such as `auth`."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        host = f"127.0.0.1:{probe.getsockname()[1]}"
+    with socket.create_server((address, 0)) as probe:
+        host = f"{address}:{probe.getsockname()[1]}"
 
     def answers():
         try:
@@ -59,7 +59,11 @@ def running_registry(**config):
 
     with tempfile.TemporaryDirectory(dir=CACHE, prefix="registry-") as name:
         directory = Path(name)
-        config |= {"version": "0.1", "http": {"addr": host}, "storage": {"filesystem": {"rootdirectory": name}}}
+        config |= {
+            "version": "0.1",
+            "http": {"addr": host, "tls": tls or {}},
+            "storage": {"filesystem": {"rootdirectory": name}},
+        }
         (directory / "config.yml").write_text(json.dumps(config))
         with (directory / "log").open("w") as log:
             process = subprocess.Popen(["docker-registry", "serve", directory / "config.yml"], stdout=log, stderr=log)

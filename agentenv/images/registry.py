@@ -4,6 +4,7 @@ Its errors never quote what a host answered, since the caller may have named one
 """
 
 import re
+import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
@@ -165,8 +166,7 @@ class Repository:
                 with trio.fail_after(DOCUMENT_SECONDS_MAX):
                     return await attempt()
             except (httpx.TransportError, trio.TooSlowError) as error:
-                is_untrusted = "CERTIFICATE_VERIFY_FAILED" in f"{error} {error.__context__}"
-                failure = _Passing("its certificate is not trusted" if is_untrusted else "no registry answers there")
+                failure = _Passing(_cause(error))
             except httpx.InvalidURL:
                 raise Invalid(f"cannot pull {self.reference}: the registry names a malformed URL") from None
             except _Passing as error:
@@ -252,6 +252,13 @@ class Repository:
         if status in (401, 403):
             raise _Refused(f"cannot pull {self.reference}: access is denied; check the name and the credentials")
         raise _Refused(f"cannot pull {self.reference}: the image, or a part of it, was not found")
+
+
+def _cause(error: BaseException | None) -> str:
+    """A closed port and another protocol read the same."""
+    while error and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return "its certificate is not trusted" if error else "no registry answers there"
 
 
 async def _body(response: httpx.Response) -> bytes:

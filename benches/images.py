@@ -1,0 +1,73 @@
+"""Time converting images beside `umoci unpack`, with no VM. As root: `python -m benches.images [MIB FILES]`."""
+
+import random
+import sys
+import tarfile
+import tempfile
+import time
+from io import BytesIO
+from pathlib import Path
+
+import trio
+
+from agentenv.vmm.debian import run
+from tests.images_alone import images_alone
+from tests.prepared import CACHE
+from tests.registry import TAG, derived, member, running_registry
+from tests.running_server import enter_closed_network
+
+FILES_PER_DIRECTORY = 50
+LOWER_LAYERS = 4
+
+
+def write_layer(path: Path, size_bytes: int, files: int) -> Path:
+    """As in real images, most files are small, a few hold most of the bytes, and gzip halves them."""
+    chance = random.Random(path.name)
+    weights = [chance.lognormvariate(0, 2) for _ in range(files)]
+    scale = size_bytes / sum(weights)
+    with tarfile.open(path, "w") as archive:
+        for number, weight in enumerate(weights):
+            directory = f"{path.stem}/{number // FILES_PER_DIRECTORY}/"
+            if number % FILES_PER_DIRECTORY == 0:
+                archive.addfile(member(directory)[0])
+            info, content = member(f"{directory}{number}", chance.randbytes(int(weight * scale / 2)).hex().encode())
+            archive.addfile(info, BytesIO(content))
+    return path
+
+
+async def time_pulls(home: Path, references: dict[str, str]) -> dict[str, float]:
+    figures = {}
+    async with images_alone(home) as alone:
+        for name, reference in references.items():
+            began = time.perf_counter()
+            await alone.disk(reference)
+            figures[f"{name}_seconds"] = time.perf_counter() - began
+            figures[f"{name}_layers_converted"] = alone.outcomes.count("converted")
+    return figures
+
+
+def measure(size_mib: int = 1024, files: int = 100_000) -> dict[str, float]:
+    """Ours include the download and the sync to disk, and umoci's do not. The second image adds a hundredth."""
+    with tempfile.TemporaryDirectory(dir=CACHE) as name, running_registry() as registry:
+        scratch, share = Path(name), ((size_mib << 20) // LOWER_LAYERS, files // LOWER_LAYERS)
+        lower = [write_layer(scratch / f"lower-{number}.tar", *share) for number in range(LOWER_LAYERS)]
+        first = derived(None, scratch / "first", lower)
+        own = write_layer(scratch / "own.tar", (size_mib << 20) // 100, max(1, files // 100))
+        references = {"first_image": registry.push(first, "first")}
+        references["second_image"] = registry.push(derived(first, scratch / "second", [own]), "second")
+        references["cached_image"] = references["second_image"]
+        for layer in lower:
+            layer.unlink()
+        run("sync", "--file-system", scratch)
+
+        figures = trio.run(time_pulls, scratch / "home", references)
+        began = time.perf_counter()
+        run("umoci", "unpack", "--image", f"{first}:{TAG}", scratch / "bundle")
+        umoci_seconds = time.perf_counter() - began
+    return figures | {"umoci_seconds": umoci_seconds, "ratio_to_umoci": figures["first_image_seconds"] / umoci_seconds}
+
+
+if __name__ == "__main__":
+    enter_closed_network()
+    for figure, value in measure(*map(int, sys.argv[1:])).items():
+        print(f"{figure:32} {value:.3g}")
