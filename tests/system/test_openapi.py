@@ -16,7 +16,7 @@ NO_IMAGE = "not an image"  # So that no request names a registry.
 
 @pytest.fixture(scope="module")
 def target(server):
-    with running_server('[image]\nmetadata_key = ""') as own:
+    with running_server("[image.resolver]\nallowed_registries = []") as own:
         quota = {"runningSandboxes": 3, "sandboxes": 6, "templates": 3, "runningMemoryMB": 2048}
         own.http.put("/admin/teams/default/quota", json=quota).raise_for_status()
         yield own
