@@ -56,6 +56,10 @@ class Silent(Unavailable):
     """A guest's agent or its VMM did not answer in time. Not a 409, which clients of a pause read as "done already"."""
 
 
+class AgentSilent(Silent):
+    """The guest's own fault, or a very busy host's."""
+
+
 class NoSpace(AgentEnvError):
     status = 507
 

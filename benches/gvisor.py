@@ -42,7 +42,7 @@ def measure(samples, rounds):
                 return output.read()
 
         def command(container):
-            assert runsc("exec", container, "/bin/bash", "-l", "-c", COMMAND) == RESULT
+            assert runsc("exec", "--user=1000:1000", container, "/bin/bash", "-l", "-c", COMMAND) == RESULT
 
         for first, second in ((f"a{number}", f"b{number}") for number in range(rounds)):
             image = bundle / f"image-{first}"

@@ -111,6 +111,7 @@ class Layers:
                 case Sync():
                     await in_thread(files.sync, path)
                 case Publish():
+                    await handle(Sync())  # Or after a power loss a torn copy here would hide the repository's.
                     await in_thread(self._repository.put_layer, path)
                 case _:
                     assert_never(message)

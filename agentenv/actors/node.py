@@ -11,6 +11,7 @@ from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from typing import assert_never
 
+import msgspec
 import structlog
 import trio
 from msgspec.structs import replace
@@ -26,7 +27,7 @@ from agentenv.actors.memory import Memories, device_of
 from agentenv.actors.quotas import Quotas
 from agentenv.actors.records import Records
 from agentenv.actors.restore import Restorer
-from agentenv.actors.sandbox import Capture, Check, Host, OpenGuest, SandboxMessage, Start, run_sandbox
+from agentenv.actors.sandbox import Capture, Host, OpenGuest, SandboxMessage, Start, run_sandbox
 from agentenv.actors.sweeper import Sweep, Sweeper
 from agentenv.actors.vm import Vms
 from agentenv.config import Config
@@ -36,13 +37,14 @@ from agentenv.net.network import Network, open_network
 from agentenv.storage.client import Storage, open_storage
 from agentenv.storage.database import Database, open_database
 from agentenv.storage.repository import Repository
-from agentenv.supervisor import Address, Mailbox, Message, Restarts, Supervisor
+from agentenv.supervisor import Address, Exit, Mailbox, Message, Restarts, Supervisor
 from agentenv.tasks import gather, in_thread
 from agentenv.vmm import kit, qemu
 from agentenv.vmm.channel import Channel
 
+ROUND_SECONDS = 60
 REVIVE_SECONDS = 10  # The rest that a sandbox's actor gets after failing again and again.
-RETENTION_CHECK_SECONDS = 60
+ENV_BYTES_MAX = 512 * 1024  # A snapshot's and a request's together. They reach the guest in one frame.
 
 log = structlog.get_logger()
 
@@ -72,11 +74,7 @@ class TakeSnapshot(Message["NodeMessage", Template], frozen=True):
     keep_memory: bool = True
 
 
-class Revive(Message["NodeMessage", None], frozen=True):
-    sandbox_id: str
-
-
-NodeMessage = Create | Fork | TakeSnapshot | Revive
+NodeMessage = Create | Fork | TakeSnapshot
 
 
 @asynccontextmanager
@@ -150,14 +148,15 @@ class Node:
         sweeper = Sweeper(self.records, self.catalog, layers, self.restorer, storage, repository)
         self._sweeper = tree.child("sweeper", sweeper.run, capacity=2)
         self.address = tree.child("requests", self._run)
-        tree.child("retention", self._end_long_paused)
+        self._abandoned = trio.Event()
+        tree.child("caretaker", self._take_care)
 
     def sandbox(self, sandbox_id: str) -> Address[SandboxMessage]:
         """Starts the actor if need be, so use the address at once."""
         is_new = sandbox_id not in self._sandboxes
         address = self._sandboxes.child(sandbox_id, partial(run_sandbox, self._host, sandbox_id))
-        if is_new:  # A running sandbox needs its actor even if no request comes, for its deadline.
-            address.monitor(lambda end: self.address.tell(Revive(sandbox_id)) if end.final and end.failure else None)
+        if is_new:
+            address.monitor(self._note_exit)
         return address
 
     async def open_guest(self, sandbox_id: str) -> Channel:
@@ -185,20 +184,22 @@ class Node:
             self._sweeper.tell(Sweep())
 
     async def _run(self, mailbox: Mailbox[NodeMessage]) -> None:
-        for each in self.records.table.all():
-            if each.vm:
-                self.sandbox(each.id)
         await mailbox.answer_concurrently(self._handle)
 
-    async def _end_long_paused(self, _: Mailbox[None]) -> None:
-        """A sandbox with no VM has no actor, and so no timer of its own."""
+    def _note_exit(self, end: Exit) -> None:
+        if end.final and end.failure:
+            self._abandoned.set()
+
+    async def _take_care(self, _: Mailbox[None]) -> None:
+        """Start the actors that no request does: each with a VM, for its deadline, and each past its retention."""
         while True:
-            now = time.time()
-            for each in self.records.sandboxes.all():
-                if each.is_past_retention(now):
-                    with suppress(AgentEnvError):  # The next round tries again.
-                        await self.sandbox(each.id).ask(Check())
-            await trio.sleep(RETENTION_CHECK_SECONDS)
+            self._abandoned, now = trio.Event(), time.time()
+            for each in self.records.table.all():
+                if each.id not in self._sandboxes and (each.vm or each.is_past_retention(now)):
+                    self.sandbox(each.id)
+            with trio.move_on_after(ROUND_SECONDS):
+                await self._abandoned.wait()
+                await trio.sleep(REVIVE_SECONDS)
 
     async def _start(self, request: Start) -> Sandbox:
         try:
@@ -220,10 +221,6 @@ class Node:
                     snapshot = (await self.sandbox(sandbox_id).ask(Capture(lease, keep_memory))).snapshot
                     await self.layers.publish(snapshot.layers)
                     return await self.templates.ask(catalog.Name(snapshot, team, name, tag, team and sandbox_id))
-            case Revive(sandbox_id):
-                await trio.sleep(REVIVE_SECONDS)
-                self.sandbox(sandbox_id)
-                return None
             case _:
                 assert_never(message)
 
@@ -232,6 +229,8 @@ class Node:
         # A repeated request leads to the same id, and so to the same actor, also after a restart.
         keyed = hmac.digest(self._id_seed.encode(), f"{settings.team}/{key}".encode(), "sha256") if key else None
         context = replace(snapshot.context, env=snapshot.context.env | request.env)
+        if (size := len(msgspec.msgpack.encode((context.env, context.user, context.workdir)))) > ENV_BYTES_MAX:
+            raise Invalid(f"with its template's, the variables have {size} bytes; the limit is {ENV_BYTES_MAX}")
         wanted = _starting(new_id(keyed), snapshot, settings, context, request.timeout_seconds)
         self.extension.check(settings.extension_params)
         if wanted.id in self.records.table and wanted.id not in self.records.sandboxes:

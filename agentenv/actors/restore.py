@@ -1,5 +1,6 @@
 """The one way to get a VM from a snapshot, and the pools that have done its slow parts in advance."""
 
+import os
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,8 @@ from agentenv.storage import memory
 from agentenv.supervisor import Address, Mailbox, Supervisor
 from agentenv.tasks import gather, in_thread, while_running
 
+RESTORES_PER_CORE = 4  # More at once would only make each slower, until their VMMs seem silent.
+
 T = TypeVar("T")
 PoolAddress = Address[pool.PoolMessage]
 
@@ -34,6 +37,7 @@ class Restorer:
         self._supervisor, self._config, self._vms, self._layers = supervisor, config, vms, layers
         self._pools: dict[str, tuple[PoolAddress, Stack]] = {}  # Least lately used first, with the layers each needs.
         self._lasting: Stack = ()
+        self._turns = trio.CapacityLimiter(RESTORES_PER_CORE * (os.cpu_count() or 1))
 
     async def restore(self, snapshot: Snapshot, *, clones: int = 1, popular: bool = False) -> Vm:
         """A stopped VM that continues from the snapshot when it is run. The caller holds a lease on its layers.
@@ -42,7 +46,10 @@ class Restorer:
         """
         pooled = popular and snapshot.memory and self._config.warm.enabled
         vm: Vm | None = await _take(self._warm(snapshot)) if pooled else None
-        return vm or await self._prepare(snapshot, clones, idle=False)
+        if vm:
+            return vm
+        async with self._turns:
+            return await self._prepare(snapshot, clones, popular=popular)
 
     def keep_ready(self, snapshot: Snapshot) -> None:
         """Fill the pools for this snapshot now, and never let them retire."""
@@ -68,7 +75,7 @@ class Restorer:
                 counts[name] = await self._pools[name][0].ask(pool.Count())
         return counts
 
-    async def _prepare(self, snapshot: Snapshot, clones: int, *, idle: bool) -> Vm:
+    async def _prepare(self, snapshot: Snapshot, clones: int, *, popular: bool = False, idle: bool = False) -> Vm:
         layers = self._layers
         await layers.fetch(snapshot.layers)
         # A small delta is cheapest written into a VMM that maps the base. A large one is mapped, and so shared.
@@ -76,7 +83,8 @@ class Restorer:
         if delta and await _worth_sharing(delta, clones):
             base, delta = snapshot.memory, []
         shape = _shape(snapshot, base)
-        pooled = len(base) == 1 and self._config.vmm.enabled and not idle
+        wanted_again = popular or _spares_name(shape) in self._pools
+        pooled = len(base) == 1 and self._config.vmm.enabled and wanted_again and not idle
         vm = (await _take(self._spares(shape)) if pooled else None) or await self._spawn(shape, idle=idle)
         async with self._vms.destroying_on_failure(vm):
             # The delta goes in before the device state, whose loading reads the guest's queues.
@@ -127,9 +135,8 @@ class Restorer:
         return self._pool("slots", (), self._make_slot, close, lambda _: True)
 
     def _spares(self, shape: Shape) -> PoolAddress:
-        # A memory layer has one kit, accelerator, machine and set of drives, so it stands for the whole shape.
         make = partial(self._make_spare, shape)
-        return self._pool(f"spares-{device_of(shape.mapped)}", shape.mapped, make, self._vms.destroy, _alive)
+        return self._pool(_spares_name(shape), shape.mapped, make, self._vms.destroy, _alive)
 
     def _warm(self, snapshot: Snapshot) -> PoolAddress:
         make = partial(self._make_warm, snapshot)
@@ -168,6 +175,11 @@ def _shape(snapshot: Snapshot, mapped: Stack) -> Shape:
     return Shape(
         snapshot.kit, snapshot.accelerator, snapshot.machine, mapped, tuple(drive.size_mib for drive in snapshot.drives)
     )
+
+
+def _spares_name(shape: Shape) -> str:
+    """A memory layer has one kit, accelerator, machine and set of drives, so it stands for the whole shape."""
+    return f"spares-{device_of(shape.mapped)}"
 
 
 async def _worth_sharing(delta: list[Path], clones: int) -> bool:

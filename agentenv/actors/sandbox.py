@@ -7,8 +7,7 @@ A sandbox with no VM needs no actor: this one then returns, and the next request
 import math
 import re
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, assert_never
 
@@ -26,7 +25,7 @@ from agentenv.actors.records import Records
 from agentenv.actors.restore import Restorer
 from agentenv.actors.vm import Vm, Vms
 from agentenv.config import OrchestratorConfig
-from agentenv.errors import AgentEnvError, Conflict, GuestUnresponsive, NotFound, Silent
+from agentenv.errors import AgentEnvError, AgentSilent, Conflict, GuestUnresponsive, NotFound, Silent
 from agentenv.guest import wire
 from agentenv.model import (
     TRANSITIONS,
@@ -44,11 +43,12 @@ from agentenv.model import (
 from agentenv.net.policy import Policy
 from agentenv.supervisor import Address, Mailbox, Message
 from agentenv.tasks import ungrouped
-from agentenv.vmm.channel import Channel, ChannelClosed
+from agentenv.vmm.channel import Channel, ChannelClosed, Pending
 from agentenv.vmm.qmp import VmmGone
 
 RETRY_SECONDS = 10  # After a deadline that could not be acted on.
 BREACH_DELAY_SECONDS = 0.5  # So that a guest that keeps breaking the protocol cannot keep the server busy.
+MISSES_MAX = 3
 HISTORY_MAX = 32
 
 log = structlog.get_logger()
@@ -109,7 +109,7 @@ class Kill(Message["SandboxMessage", None], frozen=True):
 
 
 class Check(Message["SandboxMessage", None], frozen=True):
-    """Look whether the VM is still there, or a paused sandbox has been kept long enough."""
+    """Look whether the VM is still there."""
 
 
 SandboxMessage = (
@@ -146,30 +146,39 @@ class _Actor:
     ) -> None:
         self._host, self._id, self._mailbox, self._lease, self._nursery = host, sandbox_id, mailbox, lease, nursery
         self._vm: Vm | None = None
+        self._misses = 0  # Alarms in a row that could not be acted on.
         self._not_before = 0.0  # When to drop a frozen VM, or to try the deadline again.
 
     @property
     def _record(self) -> Sandbox:
         return self._host.records.find(self._id)
 
+    @property
+    def _is_running(self) -> bool:
+        sandbox = self._host.records.sandboxes.get(self._id)
+        return sandbox is not None and sandbox.state == "running"
+
     async def run(self) -> None:
         try:
             await self._reconcile()
-            while self._vm or len(self._mailbox):
+            while self._vm or self._is_running or len(self._mailbox):
                 if not await self._mailbox.answer_next(self._handle, until=self._alarm()):
                     await self._on_alarm()
                 if self._id not in self._host.records.sandboxes:  # After the reply, which need not wait for it.
                     await self._drop_vm()
         finally:
-            if self._vm:
-                self._vm.close("the sandbox's actor is restarting")
+            self._let_go("the sandbox's actor is restarting")
 
     async def _handle(self, message: SandboxMessage) -> object:
-        await self._check_vm()
+        if not isinstance(message, Kill):
+            await self._check_vm()
         try:
             return await self._dispatch(message)
         except AgentEnvError:
-            await self._check_vm()
+            if self._vm and self._vm.is_stopped and self._is_running:
+                await self._carry_on(self._vm)
+            if self._vm:
+                await self._check_vm()
             if self._id in self._host.records.table:
                 self._host.records.find(self._id)  # If it has just ended, that is the cause to give.
             raise
@@ -204,8 +213,7 @@ class _Actor:
             case Kill():
                 await self._end("killed", "it was killed")
             case Check():
-                if (sandbox := self._host.records.sandboxes.get(self._id)) and sandbox.is_past_retention(time.time()):
-                    await self._end("retention", "it stayed paused for longer than it was to be kept")
+                pass
             case _:
                 assert_never(message)
         return None
@@ -237,19 +245,43 @@ class _Actor:
         if sandbox is None:
             return
         self._lease.hold(sandbox.snapshot.layers)
-        if sandbox.state == "running":
-            assert sandbox.vm
-            try:
-                self._vm = await self._host.vms.adopt(sandbox.vm, sandbox.snapshot.machine)
-                await self._attend(self._vm, sandbox)
-                await self._vm.run()  # It may have been left stopped in the middle of a capture.
-                await self._greet_again(self._vm)
-                log.info("adopted")
-                return
-            except VmmGone:
-                # Never from its last pause: its user would not know that it had gone back in time.
-                await self._end("host_fault", "its VM ended while the server was not watching")
-        await self._drop_vm()
+        if sandbox.is_past_retention(time.time()):
+            await self._end("retention", "it stayed paused for longer than it was to be kept")
+        if not self._is_running:  # If it is, the alarm goes off at once and adopts its VM.
+            await self._drop_vm()
+
+    async def _adopt(self) -> None:
+        sandbox = self._record
+        assert sandbox.vm
+        try:
+            self._vm = await self._host.vms.adopt(sandbox.vm, sandbox.snapshot.machine)
+            welcome = self._vm.channel.greet(after_cut=True)  # Before reading, which may begin with old answers.
+            await self._attend(self._vm, sandbox)
+            await self._vm.run()  # It may have been left stopped in the middle of a capture.
+            await self._wake_after(welcome, self._vm)
+            log.info("adopted")
+        except VmmGone:
+            # Never from its last pause: its user would not know that it had gone back in time.
+            await self._end("host_fault", "its VM ended while the server was not watching")
+        except AgentEnvError:
+            self._let_go("the sandbox's VM does not answer")
+            raise
+
+    def _let_go(self, why: str) -> None:
+        """Close the handles and leave the VM as it is. If it should be running, it is then adopted anew."""
+        vm, self._vm = self._vm, None
+        if vm:
+            vm.close(why)
+
+    async def _carry_on(self, vm: Vm) -> None:
+        """After a capture that failed."""
+        try:
+            await vm.run()
+            vm.wake()
+        except Silent:
+            self._let_go("the sandbox's VM does not answer")
+        except AgentEnvError:
+            pass  # It has ended, as the next check finds.
 
     async def _launch(self, sandbox: Sandbox, event: Event, *, clones: int = 1, popular: bool = False) -> None:
         host, snapshot = self._host, sandbox.snapshot
@@ -271,7 +303,7 @@ class _Actor:
         now, note = time.time(), f"{'resumed' if event == 'resume' else 'started'} on {sandbox.snapshot.accelerator}"
         running = self._moved(event, sandbox, note, started_at=now, deadline=now + sandbox.timeout_seconds)
         await self._write(running)
-        self._vm, self._not_before = vm, 0
+        self._vm, self._not_before, self._misses = vm, 0, 0
         if not vm.channel.closed:
             vm.channel.greet()
             vm.wake(self._identity(running))
@@ -293,14 +325,16 @@ class _Actor:
         trusted_ca = self._host.vms.network.ca_pem if settings.egress.rules else b""
         return wire.Identity(sandbox.id, env, context.user, context.workdir, mounts, trusted_ca)
 
-    async def _greet_again(self, vm: Vm) -> None:
+    async def _wake_after(self, welcome: Pending[wire.Welcome], vm: Vm) -> None:
         """For a guest that has been running on its own. One that does not answer is woken whenever it gets to it."""
         with trio.move_on_after(self._host.config.guest_answer_secs), suppress(ChannelClosed):
-            await vm.channel.greet(after_cut=True).answer()
+            await welcome.answer()
         if not vm.channel.closed:
             vm.channel.wake(self._identity(self._record))
 
     async def _check_vm(self) -> None:
+        if self._vm is None and self._is_running:
+            await self._adopt()
         vm = self._vm
         if vm is None or self._id not in self._host.records.sandboxes:
             return
@@ -313,7 +347,7 @@ class _Actor:
             await trio.sleep(BREACH_DELAY_SECONDS)
             vm.hang_up("")
             if self._record.state == "running":
-                await self._greet_again(vm)
+                await self._wake_after(vm.channel.greet(after_cut=True), vm)
 
     async def _drop_vm(self) -> None:
         """For a sandbox that is not running."""
@@ -348,12 +382,11 @@ class _Actor:
     async def _pause(self, *, keep_memory: bool, agent_answers: bool = True) -> None:
         vm = self._running_vm("pause")
         with self._host.layers.lease() as lease:
-            async with _carrying_on_after_failure(vm):
-                await vm.stop(flush_disk=not keep_memory, ask_agent=agent_answers)
-                snapshot = await self._snapshot(vm, lease, keep_memory=keep_memory, clones=1, carry_on=False)
-                await self._host.layers.sync(snapshot.layers)
-                paused = self._moved("pause", note="paused", snapshot=snapshot, deadline=time.time())
-                await self._write(replace(paused, unresponsive_at_pause=not agent_answers))
+            await vm.stop(flush_disk=not keep_memory, ask_agent=agent_answers)
+            snapshot = await self._snapshot(vm, lease, keep_memory=keep_memory, clones=1, carry_on=False)
+            await self._host.layers.sync(snapshot.layers)
+            paused = self._moved("pause", note="paused", snapshot=snapshot, deadline=time.time())
+            await self._write(replace(paused, unresponsive_at_pause=not agent_answers))
         vm.hang_up("the sandbox was paused")
         self._not_before = time.time() + (self._host.config.frozen_secs if keep_memory else 0)
         await self._host.extension.stopped(paused)
@@ -381,9 +414,8 @@ class _Actor:
     async def _capture(self, lease: Lease, *, keep_memory: bool, clones: int) -> Sandbox:
         vm = self._running_vm("capture")
         with self._host.layers.lease() as own_lease:
-            async with _carrying_on_after_failure(vm):
-                await vm.stop(flush_disk=not keep_memory)
-                snapshot = await self._snapshot(vm, own_lease, keep_memory=keep_memory, clones=clones, carry_on=True)
+            await vm.stop(flush_disk=not keep_memory)
+            snapshot = await self._snapshot(vm, own_lease, keep_memory=keep_memory, clones=clones, carry_on=True)
             lease.hold(snapshot.layers)
             # Its next capture compares its memory with the last that was saved.
             latest = snapshot if keep_memory else self._record.snapshot
@@ -437,42 +469,41 @@ class _Actor:
     # Time
 
     def _alarm(self) -> float:
-        if self._vm is None:
+        if not (self._vm or self._is_running):
             return math.inf
-        sandbox = self._record
-        due = max(sandbox.deadline if sandbox.state == "running" else 0, self._not_before)
-        return trio.current_time() + due - time.time()
+        deadline = self._record.deadline if self._vm and self._is_running else 0
+        return trio.current_time() + max(deadline, self._not_before) - time.time()
 
     async def _on_alarm(self) -> None:
-        await self._check_vm()
-        if self._vm is None:
-            return
-        lifecycle = self._record.settings.lifecycle
         try:
-            if self._record.state == "paused":
+            if not self._is_running:
                 await self._drop_vm()
-            elif lifecycle.on_timeout == "kill":
-                await self._end("deadline", "its timeout ran out")
+            elif time.time() < self._record.deadline:
+                await self._check_vm()
             else:
-                try:
-                    await self._pause(keep_memory=lifecycle.keep_memory)
-                except (Silent, ChannelClosed):  # Or a guest could outlive its deadline by keeping silent.
-                    await self._pause(keep_memory=False, agent_answers=False)
+                await self._expire()
+            self._misses = 0
         except AgentEnvError as error:
-            log.error("cannot act on the deadline", error=str(error))
-            self._not_before = time.time() + RETRY_SECONDS
+            log.error("cannot act on a sandbox in time", error=str(error))
+            self._misses += 1
+            self._not_before = time.time() + min(RETRY_SECONDS, self._host.config.guest_answer_secs)
 
-
-@asynccontextmanager
-async def _carrying_on_after_failure(vm: Vm) -> AsyncIterator[None]:
-    """Cancellation needs nothing here: the actor that adopts the VM continues it."""
-    try:
-        yield
-    except AgentEnvError:
-        if vm.is_stopped:
-            await vm.run()
-            vm.wake()
-        raise
+    async def _expire(self) -> None:
+        """A busy host can make anything seem silent for a while, but silence must not outlast the deadline for ever."""
+        lifecycle, patience_is_over = self._record.settings.lifecycle, self._misses >= MISSES_MAX
+        if lifecycle.on_timeout == "kill":
+            return await self._end("deadline", "its timeout ran out")
+        try:
+            await self._handle(Pause(lifecycle.keep_memory))
+        except (AgentSilent, ChannelClosed):
+            if not patience_is_over:
+                raise
+            await self._pause(keep_memory=False, agent_answers=False)
+        except Silent:
+            if not patience_is_over:
+                raise
+            await self._end("host_fault", "its VMM had stopped answering when its timeout ran out")
+        return None
 
 
 async def _cause_of_death(vm: Vm) -> tuple[Reason, str]:

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import structlog
 import trio
 
 from agentenv import files
@@ -12,6 +13,7 @@ from agentenv.actors.catalog import Catalog
 from agentenv.actors.layer import Layers
 from agentenv.actors.records import Records
 from agentenv.actors.restore import Restorer
+from agentenv.errors import AgentEnvError
 from agentenv.storage.client import Storage
 from agentenv.storage.repository import Repository
 from agentenv.supervisor import Mailbox, Message
@@ -19,8 +21,11 @@ from agentenv.tasks import in_thread
 
 DELAY_SECONDS = 0.5  # What is freed meanwhile goes in the same sweep.
 BUSY_SHARE_MAX = 0.02  # Of the event loop's time, however many records there are to mark.
+RETRY_SECONDS = 10
 ENDINGS_KEPT = 10_000
 ENDING_SECONDS_KEPT = 24 * 3600
+
+log = structlog.get_logger()
 
 
 class Sweep(Message["Sweep", None], frozen=True):
@@ -49,9 +54,14 @@ class Sweeper:
             await trio.sleep(DELAY_SECONDS + self._marking_seconds / BUSY_SHARE_MAX)
             while len(mailbox):
                 await mailbox.answer_next(note)
-            await self._sweep()
-            await self._forget_old_endings()
-            await mailbox.answer_next(note)
+            try:
+                await self._sweep()
+                await self._forget_old_endings()
+            except (AgentEnvError, OSError) as error:
+                log.warning("cannot sweep", error=str(error))
+                await trio.sleep(RETRY_SECONDS)
+            else:
+                await mailbox.answer_next(note)
 
     async def _sweep(self) -> None:
         # Listed first: a file that appears later is no candidate, and one that is listed was leased before it was made.

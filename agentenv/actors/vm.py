@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+import structlog
 import trio
 from msgspec.structs import replace
 
@@ -15,7 +16,7 @@ from agentenv import files
 from agentenv.actors import device
 from agentenv.actors.device import DeviceMessage, Devices
 from agentenv.actors.memory import Memories
-from agentenv.errors import AgentEnvError, Invalid, Silent
+from agentenv.errors import AgentEnvError, AgentSilent, Invalid, Silent
 from agentenv.guest import wire
 from agentenv.model import Accelerator, Machine, Stack, VmRecord, new_id
 from agentenv.net.network import Egress, Network
@@ -27,11 +28,13 @@ from agentenv.supervisor import Address
 from agentenv.tasks import gather, in_thread, within
 from agentenv.vmm import process, qemu
 from agentenv.vmm.cgroups import Cgroups
-from agentenv.vmm.channel import Channel, ChannelClosed, GuestError
+from agentenv.vmm.channel import Channel, ChannelClosed, GuestError, Pending
 from agentenv.vmm.jail import Jail
 from agentenv.vmm.qmp import VmmGone
 
 BOOT_SECONDS_MAX = 300
+
+log = structlog.get_logger()
 
 
 def host_name(home: Path) -> str:
@@ -64,7 +67,7 @@ class Vm:
         self.flattened_bytes = 0  # How much it had written when its memory was last saved as a flat layer.
         self._vms = vms
         self._console_fd = console_fd
-        self._attending = trio.CancelScope()
+        self._attending: trio.CancelScope | None = None
         self._nursery: trio.Nursery
         self._closed = False
 
@@ -88,14 +91,19 @@ class Vm:
     ) -> None:
         """Put the policy in force, then carry the channel and serve the network until closed or cancelled."""
         self._attending = trio.CancelScope()
-        with self._attending:
-            async with trio.open_nursery() as self._nursery:
-                self.egress = await self._nursery.start(self._vms.network.serve, self.slot, policy, secrets)
-                self._nursery.start_soon(self.channel.run)
-                task_status.started()
-                await self.vmm.process.wait()
-                on_exit()
-                await trio.sleep_forever()
+        try:
+            with self._attending:
+                async with trio.open_nursery() as self._nursery:
+                    self.egress = await self._nursery.start(self._vms.network.serve, self.slot, policy, secrets)
+                    self._nursery.start_soon(self.channel.run)
+                    task_status.started()
+                    await self.vmm.process.wait()
+                    on_exit()
+                    await trio.sleep_forever()
+        finally:
+            self._attending = None
+            if self._closed:
+                self.slot.close()
 
     def hang_up(self, why: str) -> None:
         """Fail all that is using the channel. The next user greets the guest anew."""
@@ -125,8 +133,9 @@ class Vm:
 
     def wake(self, identity: wire.Identity | None = None) -> None:
         """Follows `run`. No need to wait: the agent takes requests in order, so any later one finds it awake."""
-        self.channel.wake(identity, continued_ns=None if self._never_stopped else self.vmm.continued_ns)
+        awake = self.channel.wake(identity, continued_ns=None if self._never_stopped else self.vmm.continued_ns)
         self._never_stopped = False
+        self._nursery.start_soon(_report_failure, awake)
 
     async def stop(self, *, flush_disk: bool = False, ask_agent: bool = True) -> None:
         """Bring the guest to rest: from the return on nothing writes to its disk, nor, if asked, to its memory."""
@@ -136,7 +145,7 @@ class Vm:
                     await self.channel.quiesce(flush_disk=flush_disk).answer()
         except (Silent, GuestError) as error:
             self.channel.wake(set_clock=False)
-            raise Silent(f"the sandbox could not be brought to rest, and runs on: {error}") from None
+            raise AgentSilent(f"the sandbox could not be brought to rest, and runs on: {error}") from None
         self.is_stopped = True
         with self.patience("the VMM"):
             await self.vmm.stop()
@@ -148,11 +157,22 @@ class Vm:
     def close(self, why: str) -> None:
         if not self._closed:
             self._closed = True
-            self._attending.cancel()
             self.vmm.close(why)
-            self.slot.close()
+            if self._attending is None:
+                self.slot.close()
+            else:  # A thread may be using the slot's descriptor, so `attend` closes that once it has ended.
+                self._attending.cancel()
             if self._console_fd is not None:
                 os.close(self._console_fd)
+
+
+async def _report_failure(awake: Pending[wire.Done]) -> None:
+    try:
+        await awake.answer()
+    except GuestError as error:
+        log.warning("the guest did not wake properly", error=str(error)[:500])
+    except ChannelClosed:
+        pass
 
 
 class Vms:

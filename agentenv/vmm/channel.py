@@ -70,10 +70,6 @@ class Channel:
         self.closed: str | None = None  # Why.
         self.breached = False  # It was closed on the guest, whose VM may well be running.
 
-    @property
-    def quiet(self) -> bool:
-        return self._held is not None
-
     # Requests
 
     def ask(self, request: wire.Request, expected: type[A]) -> Pending[A]:
@@ -110,7 +106,8 @@ class Channel:
 
     def greet(self, *, after_cut: bool = False) -> Pending[wire.Welcome]:
         """Begin a session. `after_cut` is for a guest whose last host may have died in the middle of a frame."""
-        nonce = os.urandom(16)
+        assert not self._held
+        nonce, self._held = os.urandom(16), None
         self._skip_to(nonce)
         if after_cut:
             self._send(bytearray(wire.PADDING))
@@ -119,7 +116,7 @@ class Channel:
     def quiesce(self, *, flush_disk: bool = False) -> Pending[wire.Done]:
         """Once answered, nothing is in flight either way. Later requests are held until `wake`."""
         quiet = self._ask(wire.Quiesce(flush_disk), wire.Done)
-        self._held = []
+        self._held = self._held or []
         return quiet
 
     def wake(

@@ -19,7 +19,7 @@ from pathlib import Path
 from agentenv import linux
 from agentenv.errors import AgentEnvError
 
-_FIRST_UID = 0x7000_0000  # Above the ranges that distributions give to users and containers.
+FIRST_UID = 0x7000_0000  # Above the ranges that distributions give to users and containers.
 _DEVICES = ("null", "urandom", "kvm")
 _SYS_KEYCTL, _JOIN_SESSION_KEYRING = 250, 1
 
@@ -64,7 +64,7 @@ class Jail:
 
 def uid_of_slot(net_fd: int) -> int:
     """A live namespace's inode number is unique on the host, so two servers need not agree on ranges."""
-    return _FIRST_UID + (os.fstat(net_fd).st_ino & 0x0FFF_FFFF)
+    return FIRST_UID + (os.fstat(net_fd).st_ino & 0x0FFF_FFFF)
 
 
 def _build_mount_namespace(kit: str) -> int:

@@ -1,6 +1,8 @@
 """A handle on a VMM's process, which may be this server's child or an earlier one's."""
 
+import errno
 import os
+import re
 import select
 import signal
 from contextlib import closing, suppress
@@ -8,11 +10,20 @@ from pathlib import Path
 
 import trio
 
+from agentenv.vmm.jail import FIRST_UID
+
+EXIT_SECONDS_MAX = 30  # One that waits for a stalled disk cannot die yet, and must not hold up a shutdown.
+
 
 class Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self._pidfd = os.pidfd_open(pid)
+        try:
+            self._pidfd = os.pidfd_open(pid)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.EINVAL):  # The number has gone to a thread.
+                raise ProcessLookupError from None
+            raise
 
     async def wait(self) -> None:
         """Any number of tasks may wait."""
@@ -30,11 +41,13 @@ class Process:
         return bool(poller.poll(0))
 
     def kill(self) -> None:
+        assert self._pidfd >= 0
         with suppress(ProcessLookupError):
             signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
     def close(self) -> None:
         os.close(self._pidfd)
+        self._pidfd = -1
 
 
 async def end(pid: int, name: str) -> None:
@@ -42,7 +55,8 @@ async def end(pid: int, name: str) -> None:
     with suppress(ProcessLookupError), closing(Process(pid)) as process:
         if name_of(pid) == name or _is_dying_child(pid):
             process.kill()
-            await process.wait()
+            with trio.move_on_after(EXIT_SECONDS_MAX):
+                await process.wait()
 
 
 def _is_dying_child(pid: int) -> bool:
@@ -55,14 +69,18 @@ def _is_dying_child(pid: int) -> bool:
 
 
 def name_of(pid: int) -> str | None:
-    """The `-name` on a live process's command line."""
+    """The `-name` of a live process of root's or of a jail's. Any other user could call one what they like."""
     with suppress(OSError, ValueError, IndexError):
         arguments = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
-        return arguments[arguments.index(b"-name") + 1].decode()
+        name = arguments[arguments.index(b"-name") + 1].decode()
+        real_uid = int(Path(f"/proc/{pid}/status").read_bytes().partition(b"\nUid:")[2].split()[0])
+        if real_uid == 0 or real_uid >= FIRST_UID:
+            return name
     return None
 
 
 def named(prefix: str) -> dict[str, int]:
-    """Processes whose `-name` starts so: the pid for each rest of a name."""
+    """Processes whose `-name` is the prefix and an id: the pid for each id. A VMM can change its own name."""
     names = ((name_of(int(entry)), int(entry)) for entry in os.listdir("/proc") if entry.isdigit())
-    return {name.removeprefix(prefix): pid for name, pid in names if name and name.startswith(prefix)}
+    pattern = re.compile(f"{re.escape(prefix)}([a-z0-9]+)")
+    return {match[1]: pid for name, pid in names if (match := pattern.fullmatch(name or ""))}

@@ -81,9 +81,6 @@ class Monitor:
             return False
         return line.data.get("guest") is True
 
-    def close(self) -> None:
-        self._socket.close()
-
     async def _receive(self) -> _Line:
         try:
             while (end := self._buffer.find(b"\n")) < 0:

@@ -209,6 +209,19 @@ def test_bad_input_gets_the_right_status_and_its_cause(server, sandbox, path, bo
     assert cause in reply.json()["message"]
 
 
+def test_variables_cannot_pile_up_past_their_limit_through_snapshots(server):
+    def large(name):
+        return {f"{name}{number}": "x" * 100_000 for number in range(2)}
+
+    with Sandbox.create(envs=large("A")) as first:
+        first.create_snapshot(name="piled")
+    with Sandbox.create("piled", envs=large("B")) as second:
+        second.create_snapshot(name="piled")
+    reply = server.http.post("/v2/sandboxes", json={"templateID": "piled", "envVars": large("C")})
+    assert (reply.status_code, "the limit is" in reply.text) == (400, True)
+    Sandbox.delete_snapshot("piled")
+
+
 def test_a_killed_sandbox_is_gone(sandbox):
     assert sandbox.kill()
     assert not sandbox.kill()

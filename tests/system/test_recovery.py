@@ -122,6 +122,35 @@ def test_a_deadline_fires_after_a_restart(server):
     sandbox.kill()
 
 
+@pytest.mark.config("orchestrator.guest_answer_secs = 2")
+def test_a_sandbox_whose_vmm_stalls_carries_on_afterwards_or_can_be_killed_meanwhile(own_server):
+    returning, stuck = Sandbox.create(), Sandbox.create()
+    vmms = [own_server.vmm_of(each) for each in (returning, stuck)]
+    for vmm in vmms:
+        os.kill(vmm, signal.SIGSTOP)
+    assert own_server.http.post(f"/sandboxes/{returning.sandbox_id}/pause").status_code == 503
+    restart(own_server, signal.SIGKILL)
+    assert stuck.kill()
+    eventually(lambda: vmms[1] not in own_server.processes())
+    os.kill(vmms[0], signal.SIGCONT)
+    eventually(
+        lambda: own_server.http.post(f"/sandboxes/{returning.sandbox_id}/timeout", json={"timeout": 60}).is_success
+    )
+    assert run(returning, "echo back") == "back"
+
+
+def test_a_process_that_only_calls_itself_a_vm_is_left_alone(server):
+    names = [f"{host_name(server.home)}-{rest}" for rest in ("../layers", "a" * 20)]
+    sleeper = ["sh", "-c", "read line", "-name"]
+    with (
+        subprocess.Popen([*sleeper, names[0]], stdin=subprocess.PIPE) as with_a_path,
+        subprocess.Popen([*sleeper, names[1]], stdin=subprocess.PIPE, user="nobody") as another_users,
+    ):
+        restart(server, signal.SIGKILL)
+        assert (with_a_path.poll(), another_users.poll()) == (None, None)
+    assert os.listdir(server.home / "layers")
+
+
 def holdings(server):
     """All that the server has on the host. Pools come back to their size, but with other members."""
     home, pid = server.home, server.process.pid

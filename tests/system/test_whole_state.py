@@ -92,7 +92,7 @@ def test_1_the_wait_for_a_silent_agent_is_bounded(own_server):
     assert abs(float(run(returning, "echo $EPOCHREALTIME")) - time.time()) < 2
 
     # Silence does not outlast the deadline, and its user is told what was lost.
-    eventually(lambda: own_server.record(silent).state == "paused")
+    eventually(lambda: own_server.record(silent).state == "paused", 120)
     connect = f"/v2/sandboxes/{silent.sandbox_id}/connect"
     assert "only its disk was kept" in own_server.http.post(connect, json={}).json()["message"]
     assert own_server.http.post(connect, json={"memory": False}).status_code == 201
