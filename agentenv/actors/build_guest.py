@@ -8,14 +8,14 @@ import trio
 
 from agentenv.actors.build_log import BuildLog, Lines
 from agentenv.actors.build_uploads import Uploads
-from agentenv.errors import Invalid, TooLarge
+from agentenv.errors import AgentEnvError, Invalid, TooLarge
 from agentenv.guest import wire
 from agentenv.guest.failures import Refused
 from agentenv.guest.users import Accounts, User
 from agentenv.images import build_scripts, steps
 from agentenv.images.build_archives import Archive, Placement, Source, has_wildcard
 from agentenv.images.build_settings import BuildConfig
-from agentenv.tasks import in_thread, ungrouped
+from agentenv.tasks import in_thread
 from agentenv.vmm import commands
 from agentenv.vmm.channel import Channel, GuestError
 
@@ -103,7 +103,7 @@ class BuildGuest:
 
     async def finish(self, action: steps.Finish) -> None:
         """Leave the guest as its sandboxes are to find it."""
-        with ungrouped():
+        try:
             async with trio.open_nursery() as nursery:
                 start_ended = trio.Event()
                 if action.start:
@@ -115,6 +115,8 @@ class BuildGuest:
                         await start_ended.wait()
                 await self._shell("sync")  # So that the disk can also be booted alone.
                 nursery.cancel_scope.cancel()
+        except* AgentEnvError as failures:  # Both commands fail at once if the VM stops.
+            raise failures.exceptions[0] from None
         await self._channel.call(wire.WarmUp(), wire.Done)
 
     async def free_mib(self) -> int:

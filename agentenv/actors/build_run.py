@@ -25,6 +25,7 @@ from agentenv.actors.stock import BASE
 from agentenv.errors import AgentEnvError, Invalid
 from agentenv.images import build_archives, steps
 from agentenv.images.build_archives import Archive, Source
+from agentenv.images.reference import Reference
 from agentenv.model import Context, Lifecycle, Machine, Settings, Snapshot
 from agentenv.net.policy import Policy
 from agentenv.storage import layers as layer_files
@@ -34,6 +35,7 @@ from agentenv.tasks import in_thread
 E2B_BASE_IMAGES = {f"{host}e2bdev/base{tag}" for host in ("", "docker.io/") for tag in ("", ":latest")}
 EXPECTED_CLONES = 100  # Of a template. That makes its memory one flat layer, unless it is mostly its base's.
 _CACHE_VERSION = 1  # Raise it when an action comes to mean something else.
+_HOSTS = "etc/hosts"  # The agent has mounted its own over it, which cannot be replaced.
 _SPARE_SECONDS = 60  # A builder's own deadline comes after its build's.
 
 Work = Callable[[BuildGuest], Awaitable[None]]
@@ -146,7 +148,9 @@ class Run:
         if isinstance(base, steps.FromTemplate):
             snapshot = await self._from_template(base.reference)
         elif base.reference in E2B_BASE_IMAGES:
-            snapshot = await self._from_template(BASE)
+            snapshot = replace(await self._from_template(BASE), context=Context())
+        elif base.reference == "scratch":
+            raise Invalid("FROM scratch is not supported: a sandbox needs a shell, so start from busybox")
         else:
             snapshot = await self._from_image(base.reference)
         action = steps.Prepare(snapshot.context.workdir)
@@ -169,7 +173,7 @@ class Run:
             self._site.images.disk,
             reference,
             team=self._team,
-            credentials=self._job.credentials,
+            credentials=self._credentials_for(reference),
             progress=self._log.say,
         )
         disk = await pull(lease=self._lease())
@@ -186,6 +190,12 @@ class Run:
             disk=disk.stack,
         )
         return self._bootable(disk.digest, snapshot)
+
+    def _credentials_for(self, reference: str) -> Credentials | None:
+        """They were given for the template's own base. Another stage's registry must not see them."""
+        own = self._job.recipe.stages[-1].base.reference
+        same = self._job.credentials and Reference.parse(reference).registry == Reference.parse(own).registry
+        return self._job.credentials if same else None
 
     def _bootable(self, origin: str, snapshot: Snapshot) -> Snapshot:
         """Its disks alone, under an id that is the same next time."""
@@ -228,8 +238,10 @@ class Run:
             file = files.enter_context(uploads.scratch())
             sources = await (await self._guest_at(source)).pack(action.sources, uploads, file)
             await self._dismiss()  # It is no longer as its snapshot has it.
-            empty = build_archives.of_one_file("none", b"")
-            found = await in_thread(Archive, uploads.reread(file), uploads.bytes_max) if sources else empty, sources
+            file.write(bytes(1024))  # With no sources, this alone is an archive.
+            file.seek(0)
+            ignored = () if any(each.path == _HOSTS for each in sources) else (_HOSTS,)
+            found = await in_thread(Archive, file, uploads.bytes_max, ignored), sources
 
         async def copy(guest: BuildGuest) -> None:
             await guest.copy(action, *found)

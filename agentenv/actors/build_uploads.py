@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import hmac
-import io
 import os
 import re
 import secrets
@@ -17,7 +16,7 @@ from typing import IO
 
 from agentenv import files
 from agentenv.errors import Busy, Forbidden, Invalid, TooLarge
-from agentenv.images.build_archives import CHUNK_BYTES, Archive, SmallReads
+from agentenv.images.build_archives import CHUNK_BYTES, Archive
 from agentenv.images.build_settings import BuildConfig
 from agentenv.tasks import in_thread
 
@@ -69,7 +68,7 @@ class Uploads:
     def opened(self, team: str, name: str) -> Iterator[IO[bytes]]:
         if not self.has(team, name):
             raise Invalid(f"the files with the hash {name} were not uploaded, or have expired")
-        with SmallReads(io.FileIO(self._path(team, name))) as file:
+        with self._path(team, name).open("rb") as file:
             yield file
 
     def scratch(self) -> IO[bytes]:
@@ -80,11 +79,6 @@ class Uploads:
         if file.tell() + len(chunk) > self.bytes_max:
             raise TooLarge(f"the files are over the limit of {self._config.upload_mib_max} MiB (build.upload_mib_max)")
         file.write(chunk)
-
-    def reread(self, file: IO[bytes]) -> IO[bytes]:
-        file.flush()
-        file.seek(0)
-        return SmallReads(io.FileIO(file.fileno(), closefd=False))
 
     def expire(self) -> None:
         """Blocks."""
@@ -97,7 +91,9 @@ class Uploads:
             if os.pread(received.fileno(), 2, 0) == b"\x1f\x8b":
                 self._decompress(received, unpacked)
                 received = unpacked
-            Archive(self.reread(received), self.bytes_max)
+            received.seek(0)
+            Archive(received, self.bytes_max)
+            received.flush()
             os.fsync(received.fileno())
             target.parent.mkdir(exist_ok=True)
             target.unlink(missing_ok=True)

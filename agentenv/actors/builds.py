@@ -5,6 +5,7 @@ A build's request is never stored, so a build whose actor starts again can only 
 
 import time
 import uuid
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -97,6 +98,9 @@ class Builds:
     def __init__(self, node: Node, images: Images) -> None:
         self._node, self._config = node, node.config.build
         self._records = Table(node.database, "builds", Build)
+        self._by_template: defaultdict[str, set[str]] = defaultdict(set)
+        for each in self._records.values():
+            self._by_template[each.template_id].add(each.id)
         self._under_way: dict[str, _UnderWay] = {}
         self._actors = Supervisor(restarts=Restarts(then="abandon"))
         self.uploads = Uploads(node.config.home, self._config)
@@ -132,7 +136,7 @@ class Builds:
         """Oldest first. A snapshot counts as a build even if it has no record, or none any more."""
         snapshots = self._node.catalog.snapshots
         found = {each: _as_build(template, snapshots[each]) for each in template.tags.values()}
-        found |= {each.id: each for each in self._records.values() if each.template_id == template.id}
+        found |= {each: self._records[each] for each in self._by_template.get(template.id, ())}
         return sorted(found.values(), key=lambda each: each.created_at)
 
     def find(self, team: str, template_id: str, build_id: str) -> Build:
@@ -168,9 +172,8 @@ class Builds:
             case Begin():
                 await self._begin(message)
             case Forget(template_id):
-                for each in self._records.all():
-                    if each.template_id == template_id:
-                        await self._drop(each.id)
+                for build_id in list(self._by_template.get(template_id, ())):
+                    await self._drop(build_id)
             case _:
                 assert_never(message)
         return None
@@ -180,6 +183,9 @@ class Builds:
         if sum(each.team == team and not each.finished_at for each in self._records.values()) >= limit:
             # Harnesses wait for a free place when they see "maximum number of concurrent".
             raise Busy(f"team {team!r} has reached its maximum number of concurrent template builds ({limit})")
+        quota, memory_mib = self._node.accounts.quotas.get(team), request.size.memory_mib or 0
+        if quota and quota.running_memory_mib is not None and memory_mib > quota.running_memory_mib:
+            raise Invalid(f"memoryMB is more than all the {quota.running_memory_mib} MiB that team {team!r} may use")
         self._node.catalog.check_quota(team, request.name, request.tags)
         build = Build(
             id=str(uuid.uuid4()),
@@ -192,6 +198,7 @@ class Builds:
             created_at=time.time(),
         )
         await self._records.put(build.id, build)
+        self._by_template[build.template_id].add(build.id)
         await self._trim_history()
         return build
 
@@ -233,7 +240,11 @@ class Builds:
         if under_way := self._under_way.get(build_id):
             await under_way.stop("the template was deleted")
         await in_thread(files.remove, self._log_path(build_id))
+        template_id = self._records[build_id].template_id
         await self._records.delete(build_id)
+        self._by_template[template_id].discard(build_id)
+        if not self._by_template[template_id]:
+            del self._by_template[template_id]
 
     # A build's own actor
 

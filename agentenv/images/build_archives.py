@@ -20,9 +20,11 @@ from e2b_dockerfile_utils import PatternMatcher
 from agentenv.errors import Invalid, TooLarge
 
 MEMBERS_MAX = 500_000
-CHUNK_BYTES = 512 * 1024  # Also the largest header.
+CHUNK_BYTES = 512 * 1024
+HEADER_BYTES_MAX = 256 * 1024
 PATH_CHARACTERS_MAX = 4096
 _LINKS_MAX = 40
+_EXTENDED_HEADERS = (b"L", b"K", b"x", b"g", b"X")
 
 
 class Source(NamedTuple):
@@ -40,6 +42,14 @@ class Placement(NamedTuple):
     mode: int | None = None
 
 
+class _Member(TarInfo):
+    def _proc_member(self, tar: TarFile) -> TarInfo:
+        """tarfile's hook for subclasses. It would read an extended header whole, however large."""
+        if self.type in _EXTENDED_HEADERS and self.size > HEADER_BYTES_MAX:
+            raise TooLarge(f"the archive has a header of more than {HEADER_BYTES_MAX} bytes")
+        return super()._proc_member(tar)  # type: ignore[misc, no-any-return]
+
+
 class Archive:
     """An uncompressed tar, or with `compressed` any that Docker's ADD would unpack."""
 
@@ -50,7 +60,7 @@ class Archive:
         self._members: dict[str, TarInfo] = {"": _directory()}
         self._all: dict[str, TarInfo] = {}  # A hard link may lead to a file that is ignored.
         with _reading():
-            self._tar = TarFile.open(fileobj=file, mode="r:*" if compressed else "r:")
+            self._tar = TarFile.open(fileobj=file, mode="r:*" if compressed else "r:", tarinfo=_Member)
             self._index(PatternMatcher(list(ignored)) if ignored else None)
 
     def read(self, path: str, bytes_max: int) -> bytes | None:
@@ -91,7 +101,9 @@ class Archive:
         with _reading():
             file = self._tar.extractfile(member)
             assert file
-            if not tarfile.is_tarfile(file):
+            try:
+                TarFile.open(fileobj=file, tarinfo=_Member).close()
+            except tarfile.ReadError:
                 return None
             file.seek(0)
         inner = Archive(file, self._bytes_max, compressed=True)
@@ -189,15 +201,6 @@ class Archive:
             else:
                 done = step
         return done
-
-
-class SmallReads(io.BufferedReader):
-    """tarfile reads an extended header whole, however large it claims to be."""
-
-    def read(self, size: int | None = -1) -> bytes:
-        if size is None or not 0 <= size <= 2 * CHUNK_BYTES:
-            raise Invalid("the archive has a header of an absurd size")
-        return super().read(size)
 
 
 def of_one_file(name: str, content: bytes) -> Archive:

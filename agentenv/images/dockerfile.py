@@ -14,7 +14,6 @@ from e2b_dockerfile_utils import (
     DockerfileHeredoc,
     DockerfileInstruction,
     PatternMatcher,
-    ShellLex,
     chomp_heredoc_content,
     parse_dockerfile_ast,
     parse_heredoc,
@@ -90,7 +89,8 @@ def stages(text: str, context: Uploaded | None, build_args: dict[str, str], targ
     try:  # Line ends are changed in heredocs too, where a shell would take the CR for part of a word.
         tree = parse_dockerfile_ast(re.sub(r"\r+\n?", "\n", text))
     except ValueError as error:
-        raise Invalid(str(error)) from None
+        hint = "; the word that ends it must be alone on its line, with no spaces around it"
+        raise Invalid(str(error)[:500] + hint * str(error).endswith("unterminated heredoc")) from None
     if len(tree.instructions) > steps.STEPS_MAX or sum(each.name == "FROM" for each in tree.instructions) > STAGES_MAX:
         raise TooLarge(f"the Dockerfile has more than {steps.STEPS_MAX} instructions or {STAGES_MAX} stages")
     file = _File(tree.escape_token, context, steps.checked_env(build_args), dict(_PLATFORM_ARGS), {})
@@ -140,6 +140,7 @@ class _Translator:
         self.context = context
         self._file, self._args = file, args
         self._shell: tuple[str, ...] = ("/bin/sh", "-c")
+        self._expander = steps.Expander(file.escape)
         self._stage = 0
         self._has_own_cmd = False
         self._health_check: str | None = None
@@ -256,8 +257,7 @@ class _Translator:
 
     def _expand(self, word: str, *, heredoc: bool = False) -> str:
         env = {"PATH": steps.DEFAULT_PATH} | self._args | self.context.env
-        lexer = ShellLex("\\" if heredoc else self._file.escape, False, False, heredoc, env, skip_unset_env=False)
-        return steps.expand(lexer, word, env)
+        return self._expander.expand(word, env, skip_process_quotes=heredoc)
 
 
 def _check(instruction: DockerfileInstruction) -> None:

@@ -16,6 +16,7 @@ from agentenv.model import Context
 
 STEPS_MAX = 1000
 ENV_BYTES_MAX = 256 * 1024
+EXPANSION_BYTES_MAX = 2 * 1024 * 1024
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 LOGIN_SHELL = ("/bin/bash", "-l", "-c")  # The agent falls back on /bin/sh.
 
@@ -180,9 +181,19 @@ def with_volumes(context: Context, volumes: Iterable[str]) -> Context:
     return replace(context, volumes=tuple(dict.fromkeys((*context.volumes, *volumes))))
 
 
-def expand(lexer: ShellLex, text: str, env: dict[str, str]) -> str:
-    """Refuses beforehand what would grow too large. Raises ValueError for bad syntax."""
-    growth = sum(len(env.get(name, "")) for name in re.findall(r"\$\{?(\w+)", text))
-    if "$" in text and len(text) + growth > ENV_BYTES_MAX:
-        raise Invalid(f"{text[:100]!r} expands to more than {ENV_BYTES_MAX} bytes")
-    return lexer.process_word(text)
+class Expander:
+    """Puts in the values of variables, as Docker does. Variables can multiply, so one stage has a budget."""
+
+    def __init__(self, escape: str = "\\") -> None:
+        self._escape, self._room_bytes = escape, EXPANSION_BYTES_MAX
+
+    def expand(self, text: str, env: dict[str, str], **lexer_options: bool) -> str:
+        """Raises ValueError for bad syntax."""
+        most = len(text) + sum(len(env.get(name, "")) for name in re.findall(r"\$\{?(\w+)", text))
+        for name in re.findall(r"\$\{(\w+)//", text):  # Each character of the value may be replaced.
+            most = min(most * (len(env.get(name, "")) + 1), EXPANSION_BYTES_MAX + 1)
+        if most > self._room_bytes:
+            raise Invalid(f"with {text[:100]!r}, variables expand to more than {EXPANSION_BYTES_MAX} bytes")
+        expanded = ShellLex(self._escape, env=env, skip_unset_env=False, **lexer_options).process_word(text)
+        self._room_bytes -= max(len(expanded), len(text))
+        return expanded

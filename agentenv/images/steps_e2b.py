@@ -1,10 +1,9 @@
 """Steps as E2B's clients send them. They get E2B's defaults: a login shell, and the account `user`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from e2b_dockerfile_utils import ShellLex
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -43,21 +42,24 @@ def stage(base: Image | FromTemplate, instructions: list[Instruction]) -> Stage:
 
 
 def _steps(from_image: bool, instructions: list[Instruction], context: Context) -> Iterator[Step]:
-    if from_image and context.user == "root":
-        context = replace(context, user=USER)
-    yield Step("base", "", context, (AddUser(USER, sudo=True),))
+    if from_image:
+        context = replace(context, user=USER if context.user == "root" else context.user)
+        yield Step("base", "", context, (AddUser(USER, sudo=True),))
+    expander = steps.Expander()
     for number, each in enumerate(instructions, 1):
         kind = each.type.upper()
         try:
-            context, action = _apply(kind, each, context)
+            context, action = _apply(kind, each, context, partial(_expand, expander, context))
         except Invalid as error:
             raise BadStep(str(number), str(error)) from None
         shown = each.args[::2] if kind in ("ENV", "ARG") else each.args[: 1 if kind == "RUN" else 2]  # No secrets.
         yield Step(str(number), " ".join((kind, *shown)), context, (action,) if action else (), bool(each.force))
 
 
-def _apply(kind: str, instruction: Instruction, context: Context) -> tuple[Context, Action | None]:
-    args, expand = instruction.args, partial(_expand, context)
+def _apply(
+    kind: str, instruction: Instruction, context: Context, expand: Callable[[str], str]
+) -> tuple[Context, Action | None]:
+    args = instruction.args
     first, second, third, fourth, *_ = (*args, "", "", "")
     match kind:
         case "RUN":
@@ -74,7 +76,7 @@ def _apply(kind: str, instruction: Instruction, context: Context) -> tuple[Conte
             if not re.fullmatch(r"\w[\w.-]{0,63}(:\w[\w.-]{0,63})?", user, re.ASCII):
                 raise Invalid(f"{user[:100]!r} is no user or user:group")
             name = user.partition(":")[0]
-            exists = name in ("root", USER) or name.isdigit()
+            exists = name == "root" or name.isdigit()
             return replace(context, user=user), None if exists else AddUser(name, sudo=second == "true")
         case "ENV" | "ARG":  # The clients send a Dockerfile's ARG as ENV anyway.
             return steps.with_env(context, dict(zip(args[::2], map(expand, args[1::2]), strict=True))), None
@@ -91,10 +93,10 @@ def _home(context: Context) -> str:
     return "/root" if name in ("root", "0") else f"/home/{name}"
 
 
-def _expand(context: Context, text: str) -> str:
+def _expand(expander: steps.Expander, context: Context, text: str) -> str:
     """The clients have dealt with quotes and escapes, and left variables to us."""
     env = {"PATH": steps.DEFAULT_PATH, "HOME": _home(context)} | context.env
     try:
-        return steps.expand(ShellLex("\\", False, True, True, env, skip_unset_env=False), text, env)
+        return expander.expand(text, env, raw_escapes=True, skip_process_quotes=True)
     except ValueError:  # Such as a password with `${` in it.
         return text

@@ -8,7 +8,7 @@ import trio
 from agentenv.errors import Invalid
 from agentenv.guest import wire
 from agentenv.tasks import ungrouped
-from agentenv.vmm.channel import Channel, GuestError
+from agentenv.vmm.channel import Channel, ChannelClosed, GuestError
 
 OUTPUT_BYTES_KEPT = 64 * 1024
 
@@ -72,7 +72,7 @@ async def run_script(channel: Channel, script: str, user: str | None = None) -> 
 
 
 async def _feed(channel: Channel, pid: int, chunks: AsyncIterator[bytes]) -> None:
-    with suppress(GuestError):  # It has stopped reading, and its exit status says why.
+    with suppress(GuestError, ChannelClosed):  # Whoever reads its output learns why.
         earlier = None
         async for chunk in chunks:
             latest = channel.ask(wire.Input(pid, chunk, False), wire.Done)

@@ -11,6 +11,7 @@ from e2b import BuildException, RateLimitException, Sandbox, SandboxException, T
 from tests.building import ended, executed, on_base, register, run_in, says, started, status, upload, write_tree
 from tests.registry import busybox_image, debian_image, derived, running_registry, tar_of
 from tests.running_server import eventually
+from tests.teams import new_team
 
 FOR_EVER = "echo begun; sleep 9999"
 
@@ -19,10 +20,6 @@ FOR_EVER = "echo begun; sleep 9999"
 def registry():
     with running_registry() as registry:
         yield registry
-
-
-def another_team(server, team):
-    return {"api_key": server.http.post("/admin/keys", json={"team": team}).json()["key"]}
 
 
 def builder_count(server):
@@ -54,7 +51,6 @@ def test_steps_shape_the_sandbox_and_only_the_start_command_runs_in_it(server, t
         assert run("echo $ODD") == "a'b\"c ${"
         assert run("echo $PATH").startswith("/home/bob/.local/bin:/opt/tools:/usr/local/sbin:")
         assert run("pgrep -a sleep || true") == ""
-    assert server.http.get("/v2/sandboxes", params={"metadata": "build=x"}).json() == []
 
     # A template on top of it runs its steps without the service, and then starts it again.
     Template.build(
@@ -118,12 +114,12 @@ def test_a_rebuild_runs_only_what_changed(server, tmp_path):
     assert server.log.count("it was killed") == starts, "an unchanged rebuild needs no sandbox"
     assert executed(template(4), "cached") == ["4"]
     assert executed(template(4, skip_from_second=True), "cached") == ["2", "4"]
-    assert executed(template(4), "cached", **another_team(server, "cold")) == ["1", "2", "4"]
+    with new_team(server):
+        assert executed(template(4), "cached") == ["1", "2", "4"]
     write_tree(tmp_path, {"input": "new"})
     assert executed(template(4), "cached") == ["1", "2", "4"]
     assert run_in("cached", "cat /tmp/input") == "new"
-    assert executed(on_base().run_cmd("echo ran 1"), "forced", skip_cache=True) == ["1"]
-    assert executed(on_base().run_cmd("echo ran 1"), "forced", skip_cache=True) == ["1"]
+    assert executed(template(4), "cached", skip_cache=True) == ["1", "2", "4"]
 
 
 def test_a_failed_step_gives_its_number_output_and_code_and_the_template_stays(server):
@@ -144,6 +140,10 @@ def test_a_failed_step_gives_its_number_output_and_code_and_the_template_stays(s
     [
         (lambda: Template().from_template("absent"), "preparing the base failed: template 'absent' does not exist"),
         (lambda: on_base().run_cmd("true", user="ghost"), "step 1 failed: .*no user 'ghost'"),
+        (
+            lambda: on_base().set_start_cmd("sleep 9", "sudo sh -c 'echo b > /proc/sysrq-trigger'"),
+            "template failed: .*stop",
+        ),
         (lambda: on_base().set_user("a b"), "step 1 failed: 'a b' is no user"),
         (lambda: on_base().set_start_cmd("echo no port; exit 4", "false"), "(?s)start command .* code 4\nno port"),
     ],
@@ -172,10 +172,10 @@ def test_tags_and_build_ids_lead_to_builds(server):
 
     Template.remove_tags("tagged", ["stable", "v1"])
     assert server.http.get("/templates/tagged/tags/count").json() == {"total": 1}
-    stranger = another_team(server, "stranger")
-    assert not Template.exists("tagged", **stranger) and not Template.delete(first.template_id, **stranger)
-    with pytest.raises(BuildException, match="404"):
-        Template.get_build_status(second, **stranger)
+    with new_team(server):
+        assert not Template.exists("tagged") and not Template.delete(first.template_id)
+        with pytest.raises(BuildException, match="404"):
+            Template.get_build_status(second)
     assert Template.delete("tagged")
     assert not Template.exists("tagged") and not Template.delete("tagged")
 
@@ -242,8 +242,8 @@ def test_uploads_need_their_own_url_and_must_be_archives(server):
     assert not server.http.get(link.url).json()["present"]
     assert httpx.put(url, content=archive).status_code == 204
     assert server.http.get(link.url).json()["present"]
-    stranger = {"X-API-Key": another_team(server, "other")["api_key"]}
-    assert not server.http.get(f"/templates/base/files/{'a' * 64}", headers=stranger).json()["present"]
+    with new_team(server) as stranger:
+        assert not stranger.get(f"/templates/base/files/{'a' * 64}").json()["present"]
     assert server.http.get(f"/templates/{template_id}/files/short").status_code == 400
 
 
@@ -278,7 +278,7 @@ def test_a_restart_ends_a_build_clearly_and_keeps_the_cache(own_server):
     for stop in (own_server.kill, lambda: own_server.kill(15)):
         build = started(own_server, "cut", FOR_EVER)
         eventually(lambda build=build: says(own_server, build, "begun"), 120)
-        assert builder_count(own_server) == 1
+        assert (builder_count(own_server), own_server.http.get("/v2/sandboxes").json()) == (1, [])
         stop()
         own_server.start()
         assert "interrupted by a restart" in ended(own_server, build)["reason"]["message"]
@@ -316,7 +316,8 @@ def test_builds_logs_uploads_and_the_cache_are_bounded(own_server):
     with pytest.raises(BuildException, match=r"ready command did not succeed within 1 s"):
         Template.build(on_base().set_ready_cmd("false"), "unready")
     assert upload(own_server, tar_of({"large": bytes(2 << 20)}), compress=True)[1].status_code == 413
-    assert executed(on_base().run_cmd("echo ran 1"), "queued") == executed(on_base().run_cmd("echo ran 1"), "queued")
+    for _ in range(2):
+        assert executed(on_base().run_cmd("echo ran 1"), "queued") == ["1"]
     assert len(Template.list_builds("queued").next_items()) == 3
 
     assert Template.delete("queued")

@@ -7,9 +7,12 @@ import tarfile
 import pytest
 
 from tests.building import ended, ran, register, run_in, upload
+from tests.internet import GOOD, PRIVATE, open_internet
 from tests.registry import busybox_image, member, running_registry, tar_of
+from tests.running_server import running_server
 
-BUSYBOX = "/run/agentenv/usr/bin/busybox"
+NAME, PASSWORD = "ali", "open sesame"
+USERS = "ali:$2b$04$KLrnFJ6tp.Pu5DGu9qXoLOrjli3nGK4T6j5yvqILCrz./p.KlFnGO"
 
 STAGES = """\
 # syntax=docker/dockerfile:1
@@ -28,7 +31,6 @@ RUN echo ran unused
 
 from e2bdev/base
 ENV GREETING="hello there" HOME_DIR=/srv
-USER root
 WORKDIR $HOME_DIR
 COPY --from=tools /out/ out/
 COPY --from=0 --chown=user /current /out/*s /srv/picked/
@@ -127,10 +129,26 @@ def test_a_multi_stage_dockerfile_as_windows_saves_it(server, busybox):
     assert run_in("staged", "whoami; pwd; cat /current; echo ${VERSION:-no-arg}") == "root\n/src\n2 other code\nno-arg"
 
 
-def test_add_fetches_from_inside_the_sandbox(server):
-    # The server's address is no way in from a guest, so this shows only that the guest is who asks.
-    build, _ = start(server, "fetched", dockerfile=f"FROM e2bdev/base\nADD {server.url}/health /file\n")
-    assert ended(server, build)["reason"]["message"].startswith("step 2 failed: curl: (7)")
+def test_add_fetches_from_inside_the_sandbox_under_its_network_rules(tmp_path, busybox):
+    url, checksum = f"http://{GOOD}/bytes/5", f"--checksum=sha256:{hashlib.sha256(bytes(5)).hexdigest()}"
+    with open_internet(tmp_path) as internet, running_server(internet.toml()) as server:
+        built(server, "fetched", dockerfile=f"FROM {busybox}\nADD {checksum} {url} /new/")
+        assert run_in("fetched", "stat -c '%s %a' /new/5") == "5 600"
+        for line, cause in ((f"{checksum} {url}0", "the checksum is sha256:"), (f"http://{PRIVATE}/a", "curl: (7)")):
+            build, _ = start(server, "refused", dockerfile=f"FROM e2bdev/base\nADD {line} /file")
+            assert ended(server, build)["reason"]["message"].startswith(f"step 2 failed: {cause}")
+        assert [each.path for each in internet.requests] == ["/bytes/5", "/bytes/50"]
+
+
+def test_credentials_go_only_to_the_registry_of_the_templates_base(server, tmp_path):
+    (tmp_path / "users").write_text(USERS)
+    with running_registry(auth={"htpasswd": {"realm": "test", "path": str(tmp_path / "users")}}) as registry:
+        private = registry.push(busybox_image(), "private", f"--dest-creds={NAME}:{PASSWORD}")
+        login = {"fromImageRegistry": {"type": "registry", "username": NAME, "password": PASSWORD}}
+        build, _ = start(server, "private", dockerfile=f"FROM e2bdev/base\nCOPY --from={private} /etc /x", **login)
+        assert ended(server, build)["reason"]["step"] == "base"
+        built(server, "private", dockerfile=f"FROM {private}", **login)
+    assert PASSWORD not in server.log
 
 
 @pytest.mark.parametrize(
