@@ -5,8 +5,9 @@ BUSYBOX = "/run/agentenv/usr/bin/busybox"
 # Each command has a cgroup, which also holds whatever it left running.
 END_OTHER_PROCESSES = r"""
 read -r own < /proc/self/cgroup
-for group in /sys/fs/cgroup/user/*/; do
-    [ "$group" = "/sys/fs/cgroup${own#0::}/" ] && continue
+own=/sys/fs/cgroup${own#0::}
+for group in "${own%/*}"/*/; do
+    [ "$group" = "$own/" ] && continue
     while { read -r _ populated < "$group/cgroup.events" && [ "$populated" = 1 ]; } 2>/dev/null; do
         echo 1 > "$group/cgroup.kill"; usleep 10000
     done 2>/dev/null

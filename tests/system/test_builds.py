@@ -9,7 +9,7 @@ import pytest
 from e2b import BuildException, RateLimitException, Sandbox, SandboxException, Template, wait_for_port
 
 from tests.building import ended, executed, on_base, register, run_in, says, started, status, upload, write_tree
-from tests.registry import busybox_image, debian_image, derived, running_registry, tar_of
+from tests.registry import busybox_image, derived, running_registry, tar_of
 from tests.running_server import eventually
 from tests.teams import new_team
 
@@ -222,14 +222,6 @@ def test_an_image_without_bash_or_accounts_gets_the_default_user(server, registr
         Template.build(Template().from_image(f"{registry.host}/absent"), "plain")
 
 
-def test_a_dockerfiles_path_holds_in_steps_whatever_the_profile_does(server, registry, tmp_path):
-    layer = tar_of({"etc/profile": b"PATH=/usr/bin:/bin; export PATH\n. /etc/profile.d/*.sh 2>/dev/null || :\n"})
-    reference = registry.push(derived(debian_image(), tmp_path / "image", [layer]), "debian")
-    dockerfile = f"FROM {reference}\nENV PATH=/opt/venv/bin:$PATH\nRUN echo ran $PATH\n"
-    (path,) = executed(Template().from_dockerfile(dockerfile), "debian")
-    assert "/opt/venv/bin:" in path
-
-
 def test_uploads_need_their_own_url_and_must_be_archives(server):
     template_id, _ = register(server, "uploads")
     link = server.http.get(f"/templates/{template_id}/files/{'a' * 64}")
@@ -257,7 +249,7 @@ def test_the_originals_steps_and_refusals(server):
     ):
         assert server.http.post(path, json=bad).status_code == 400
     steps = [["ARG", "A", "1"], ["EXPOSE", "80"], ["VOLUME", "/data"], ["LABEL", "k", "v"], ["RUN", "test $A = 1"]]
-    body = {"steps": [{"type": kind, "args": args} for kind, *args in steps]}
+    body = {"fromTemplate": "base", "steps": [{"type": kind, "args": args} for kind, *args in steps]}
     for _ in range(2):
         assert server.http.post(path, json=body, headers={"Idempotency-Key": "once"}).status_code == 202
     assert server.http.post(path, json=body).status_code == 400

@@ -146,7 +146,7 @@ def test_credentials_go_only_to_the_registry_of_the_templates_base(server, tmp_p
         private = registry.push(busybox_image(), "private", f"--dest-creds={NAME}:{PASSWORD}")
         login = {"fromImageRegistry": {"type": "registry", "username": NAME, "password": PASSWORD}}
         build, _ = start(server, "private", dockerfile=f"FROM e2bdev/base\nCOPY --from={private} /etc /x", **login)
-        assert ended(server, build)["reason"]["step"] == "base"
+        assert "access is denied" in ended(server, build)["reason"]["message"]
         built(server, "private", dockerfile=f"FROM {private}", **login)
     assert PASSWORD not in server.log
 

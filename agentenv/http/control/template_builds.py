@@ -122,11 +122,12 @@ class StartSteps(Start, frozen=True):
 
 @route("POST", "/v2/templates/<template_id>/builds/<build_id>", 202)
 async def start(call: Call, template_id: str, build_id: str, body: StartSteps) -> None:
-    """Start a build from an image or a template, by default `base`. 409 if an identical one is in progress."""
+    """Start a build from an image or a template. 409 if an identical one is in progress."""
     build = call.services.builds.find(call.team, template_id, build_id)
     if body.from_image and body.from_template:
         raise Invalid("give fromImage or fromTemplate, not both")
-    base = steps.Image(body.from_image) if body.from_image else steps.FromTemplate(body.from_template or "base")
+    image = steps.Image(body.from_image or call.node.config.image.resolver.default_image)
+    base = steps.FromTemplate(body.from_template) if body.from_template else image
     await _begin(call, build, body, (steps_e2b.stage(base, body.steps or []),))
 
 
