@@ -19,7 +19,7 @@ PARAMETER = re.compile(r"<(?:\w+:)?(\w+)>")
 
 @pytest.fixture(scope="module")
 def node():
-    with running_server(NO_SPARES) as server:
+    with running_server(NO_SPARES + "[image.resolver]\nallowed_registries = []\n") as server:
         yield server
 
 
