@@ -13,7 +13,10 @@ import msgspec
 import trio
 
 from agentenv import errors
-from agentenv.storage import protocol
+from agentenv.files import write_durably
+from agentenv.storage import cache, fetching, protocol, remote
+from agentenv.storage.settings import Login, Sources
+from agentenv.tasks import in_thread
 
 REQUEST_SECONDS_MAX = 20
 RETRY_SECONDS = 0.01
@@ -41,7 +44,19 @@ class Storage:
     def __init__(self, home: Path) -> None:
         self._home = home.absolute()
         self._starting = trio.Lock()
+        self._writing = trio.Lock()
         self._stopped = False
+
+    async def configure(self, sources: Sources) -> None:
+        """Say how to reach remote layers, and how much of them to cache. It holds until the next call."""
+        await self._leave_for_fetcher(fetching.sources_path(self._home), sources)
+        if sources.oss or cache.directory_of(self._home).exists():
+            # Starts the fetcher before a guest waits for that, and applies a smaller bound.
+            await in_thread(fetching.ask, self._home, fetching.Prefetch((), ()))
+
+    async def set_login(self, name: str, login: Login | None) -> None:
+        """Set or forget the credentials for blobs whose place names this login."""
+        await self._leave_for_fetcher(fetching.login_path(self._home, name), login)
 
     async def create(
         self, device: str, size_bytes: int, layers: Sequence[str], *, writable: bool, upper_bytes_max: int | None = None
@@ -74,6 +89,18 @@ class Storage:
             # Finding the name gone makes the kernel free the device's cached pages.
             await trio.to_thread.run_sync(os.path.exists, removed.cached_at, abandon_on_cancel=True)
 
+    async def start_trace(self, device: str) -> None:
+        """Record what is read of a device. Pages that the kernel has cached of a read-only one are not seen."""
+        await self._ask(protocol.StartTrace(device), object)
+
+    async def end_trace(self, device: str) -> protocol.Trace:
+        """What has been read since `start_trace`. Nothing, if the daemon has restarted."""
+        return await self._ask(protocol.EndTrace(device), tuple[tuple[int, int], ...])
+
+    async def prefetch(self, layers: Sequence[str], trace: protocol.Trace) -> None:
+        """Start to cache what a trace needs of a stack's remote layers, up to half of the cache."""
+        await in_thread(remote.prefetch, [self._home / "layers" / layer for layer in layers], trace)
+
     async def devices(self) -> dict[str, tuple[str, ...]]:
         """Each device's lower layers."""
         return await self._ask(protocol.ListDevices(), dict[str, tuple[str, ...]])
@@ -82,7 +109,7 @@ class Storage:
         return (await self._ask(protocol.Identify(), protocol.Processes)).daemon
 
     async def stop(self) -> None:
-        """End the keeper and the daemon, and wait for that. Devices stay on disk, but open descriptors die."""
+        """End the keeper and its processes, and wait for that. Devices stay on disk, but open descriptors die."""
         if self._stopped:
             return
         processes = await self._ask(protocol.Identify(), protocol.Processes)
@@ -90,10 +117,22 @@ class Storage:
         with contextlib.suppress(ProcessLookupError):
             pidfd = os.pidfd_open(processes.keeper or processes.daemon)
             try:
-                signal.pidfd_send_signal(pidfd, signal.SIGTERM)  # The keeper ends the daemon first.
+                signal.pidfd_send_signal(pidfd, signal.SIGTERM)  # The keeper ends the others first.
                 await trio.lowlevel.wait_readable(pidfd)
             finally:
                 os.close(pidfd)
+
+    async def _leave_for_fetcher(self, path: Path, content: Sources | Login | None) -> None:
+        """In a file that only root can read, so that it outlasts every process."""
+
+        def write() -> None:
+            if content is None:
+                path.unlink(missing_ok=True)
+            elif not path.exists() or path.read_bytes() != msgspec.json.encode(content):  # A start needs no space.
+                write_durably(path, msgspec.json.encode(content))
+
+        async with self._writing:
+            await in_thread(write)
 
     async def _ask(self, request: protocol.Request, result: type[Result]) -> Result:
         cause = "it did not answer"
@@ -144,5 +183,5 @@ class Storage:
 def _result_of(line: bytes, result: type[Result]) -> Result:
     reply: protocol.Reply[Any] = msgspec.json.decode(line, type=protocol.Reply)
     if reply.failure:
-        raise getattr(errors, reply.failure.kind, errors.AgentEnvError)(reply.failure.message)
+        raise reply.failure.as_error()
     return msgspec.convert(reply.result, result)

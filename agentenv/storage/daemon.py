@@ -1,6 +1,6 @@
 """The storage daemon: one loop that serves devices and the control socket. The keeper starts it; only a signal ends it.
 
-Usage: python -m agentenv.storage.daemon HOME KEEPER_PID FUSE_FD ROOT_FD LISTENER_FD
+Usage: python -m agentenv.storage.daemon HOME KEEPER_PID FUSE_FD ROOT_FD LISTENER_FD FETCHER_LISTENER_FD
 """
 
 import contextlib
@@ -11,16 +11,19 @@ import select
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import assert_never
 
 import msgspec
 
 from agentenv import errors
-from agentenv.storage import files, protocol
+from agentenv.storage import fetching, files, keeper, protocol
 from agentenv.storage.devices import Device, Devices
 from agentenv.storage.fuse import FuseTransport
+from agentenv.storage.parking import Parking
 from agentenv.storage.stacks import Stacks
+from agentenv.storage.trace import Recording
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +31,8 @@ log = logging.getLogger(__name__)
 class Control:
     """Carries out the server's requests."""
 
-    def __init__(self, devices: Devices, keeper: int, root: int) -> None:
+    def __init__(self, devices: Devices, parking: Parking, keeper: int, root: int) -> None:
+        self._parking = parking
         self._devices = devices
         self._keeper = keeper
         self._root = root
@@ -39,7 +43,7 @@ class Control:
             with files.reporting_full_disk("a device's files"):
                 return protocol.encode(protocol.Reply(self._carry_out(self._decode(line))))
         except errors.AgentEnvError as error:
-            failure = protocol.Failure(type(error).__name__, str(error))
+            failure = protocol.Failure.of(error)
         except Exception as error:  # A crash would stall every guest, and the client would only ask again.
             log.exception("a request failed")
             failure = protocol.Failure(errors.AgentEnvError.__name__, f"the storage daemon failed: {error!r}")
@@ -71,8 +75,16 @@ class Control:
                 device.seal(request.layer)
                 return device.record.layers
             case protocol.Remove():
-                removed = devices.remove(request.device)
+                if removed := devices.remove(request.device):
+                    self._parking.abandon(removed.node)
                 return protocol.Removed(self._locate(removed).path if removed and not removed.record.writable else None)
+            case protocol.StartTrace():
+                device = devices.get(request.device)
+                device.recording = device.recording or Recording()
+            case protocol.EndTrace():
+                device = devices.get(request.device)
+                recording, device.recording = device.recording, None
+                return recording.trace() if recording else ()
             case protocol.ListDevices():
                 return {name: device.record.layers for name, device in devices.by_name.items()}
             case protocol.Identify():
@@ -115,16 +127,25 @@ class Connection:
         return select.EPOLLOUT if self._reply else 0
 
 
-def serve(fuse: int, transport: FuseTransport, listener: socket.socket, control: Control) -> None:
+def serve(
+    fuse: int, transport: FuseTransport, parking: Parking, listener: socket.socket, control: Control, parent: int
+) -> None:
+    """Returns if the keeper, whose pidfd is `parent`, ends."""
     listener.setblocking(False)
     poller = select.epoll()
-    poller.register(fuse, select.EPOLLIN)
-    poller.register(listener, select.EPOLLIN)
+    for fd in (fuse, parking.fileno(), listener.fileno(), parent):
+        poller.register(fd, select.EPOLLIN)
     connections: dict[int, Connection] = {}
     while True:
-        for fd, events in poller.poll():
+        if parking.unsent:
+            parking.send_due_at_intervals()
+        for fd, events in poller.poll(fetching.RETRY_SECONDS_MIN if parking.unsent else None):
             if fd == fuse:
                 transport.serve()
+            elif fd == parking.fileno():
+                parking.receive()
+            elif fd == parent:
+                return
             elif fd == listener.fileno():
                 with contextlib.suppress(OSError):
                     peer, _ = listener.accept()
@@ -138,21 +159,26 @@ def serve(fuse: int, transport: FuseTransport, listener: socket.socket, control:
                 connections.pop(fd).peer.close()
 
 
-def close_descriptors(descriptors: queue.SimpleQueue[int]) -> None:
-    """The last close of a deleted file frees its blocks, which is slow. This thread waits for that without the GIL."""
+def do_slow_work(jobs: queue.SimpleQueue[Callable[[], object]]) -> None:
+    """Punching holes is slow, and so is the last close of a deleted file. This thread waits without the GIL."""
     while True:
         with contextlib.suppress(OSError):
-            os.close(descriptors.get())
+            jobs.get()()
 
 
 def main() -> None:
     logging.basicConfig(format="%(asctime)s storage daemon: %(message)s")
     home = Path(sys.argv[1])
-    keeper, fuse, root, listener = map(int, sys.argv[2:])
-    closing = queue.SimpleQueue[int]()
-    threading.Thread(target=close_descriptors, args=(closing,), daemon=True).start()
-    devices = Devices(protocol.devices_directory(home), Stacks(home / "layers", closing.put))
-    serve(fuse, FuseTransport(fuse, devices), socket.socket(fileno=listener), Control(devices, keeper, root))
+    keeper_pid, fuse, root, listener, _ = map(int, sys.argv[2:])
+    control_socket = socket.socket(fileno=listener)
+    if (parent := keeper.watch(keeper_pid)) is not None:
+        jobs, parking = queue.SimpleQueue[Callable[[], object]](), Parking()
+        threading.Thread(target=do_slow_work, args=(jobs,), daemon=True).start()
+        devices = Devices(protocol.devices_directory(home), Stacks(home / "layers", jobs.put, parking.note_gap))
+        control = Control(devices, parking, keeper_pid, root)
+        serve(fuse, FuseTransport(fuse, devices, parking), parking, control_socket, control, parent)
+    log.error("the keeper has been killed; taking its place")
+    os.execv(sys.executable, [sys.executable, "-m", keeper.__name__, str(home), *sys.argv[3:]])
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from agentenv import errors
 from agentenv.storage import protocol
 from agentenv.storage.image import Image
 from agentenv.storage.stacks import Stacks
+from agentenv.storage.trace import Recording
 from agentenv.storage.upper import log_path
 
 RECORD_VERSION = 1
@@ -42,6 +43,7 @@ class Device:
         self._stacks = stacks
         self._image: Image | None = None
         self.has_failed = False
+        self.recording: Recording | None = None
 
     def image(self) -> Image:
         """Opened at first use, so that a restart is quick and a damaged device harms no other."""

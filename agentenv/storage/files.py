@@ -3,12 +3,15 @@
 import ctypes
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from agentenv import errors, linux
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+# Runs slow file work outside the serving loop, in the order given. So a descriptor is closed only after its other work.
+Later = Callable[[Callable[[], object]], object]
 
 _FALLOC_KEEP_SIZE_AND_PUNCH = 3
 

@@ -1,6 +1,6 @@
 """The FUSE transport: each device is a file, named by its node id, in a directory that cannot be listed.
 
-It keeps no state, not even file handles, so a new daemon can answer whatever the last one left.
+It keeps no state that matters, not even file handles, so a new daemon can answer whatever the last one left.
 """
 
 import contextlib
@@ -11,11 +11,13 @@ import os
 import stat
 from collections.abc import Callable
 
+from agentenv import errors
 from agentenv.storage import files
 from agentenv.storage import fuse_kernel as kernel
 from agentenv.storage.devices import Device, Devices
 from agentenv.storage.fuse_kernel import REPLY, REQUEST, TRANSFER, Operation
 from agentenv.storage.lsmt import BLOCK_BYTES, SECTOR_BYTES
+from agentenv.storage.parking import Parking
 
 REQUESTS_PER_TURN_MAX = 32  # Then the control socket gets its turn.
 
@@ -27,8 +29,13 @@ _DATA_AT = REQUEST.size + TRANSFER.size
 log = logging.getLogger(__name__)
 
 
+class _Parked(Exception):
+    """The request is answered later."""
+
+
 class FuseTransport:
-    def __init__(self, connection: int, devices: Devices) -> None:
+    def __init__(self, connection: int, devices: Devices, parking: Parking) -> None:
+        self._parking = parking
         self._connection = connection
         self._devices = devices.by_node
         # A write's data starts on a page boundary, where it is copied fastest.
@@ -59,12 +66,18 @@ class FuseTransport:
             _, operation, unique, node, _ = REQUEST.unpack_from(self._request)
             if operation in _UNANSWERED:
                 continue
-            status, body = self._answer(operation, node)
             try:
-                os.writev(self._connection, (REPLY.pack(REPLY.size + len(body), -status, unique), body))
-            except OSError as error:
-                if error.errno not in (errno.ENOENT, errno.EFAULT):  # The caller, or its buffer, is gone.
-                    raise
+                status, body = self._answer(operation, node)
+            except _Parked:
+                continue
+            self._reply(unique, status, body)
+
+    def _reply(self, unique: int, status: int, body: bytes | memoryview) -> None:
+        try:
+            os.writev(self._connection, (REPLY.pack(REPLY.size + len(body), -status, unique), body))
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EFAULT):  # The caller, or its buffer, is gone.
+                raise
 
     def _answer(self, operation: int, node: int) -> tuple[int, bytes | memoryview]:
         handler = self._handlers.get(operation)
@@ -72,7 +85,10 @@ class FuseTransport:
             return errno.ENOSYS, b""  # For fsync and flush this means success, and the kernel stops asking.
         try:
             return 0, handler(node)
+        except _Parked:
+            raise
         except Exception as error:  # A crash would not help: the same request would be sent to the next daemon.
+            self._parking.gaps.clear()
             number = error.errno if isinstance(error, OSError) else None
             if number in files.NO_SPACE:
                 return errno.ENOSPC, b""
@@ -80,10 +96,13 @@ class FuseTransport:
                 return number, b""
             if number == errno.ENOENT and operation == Operation.LOOKUP:
                 return number, b""
-            if (device := self._devices.get(node)) and not device.has_failed:
-                device.has_failed = True  # Once, or a guest could fill the log.
-                log.exception("device %s gives I/O errors", device.record.name)
+            self._log_failure(node, error)
             return errno.EIO, b""
+
+    def _log_failure(self, node: int, error: Exception) -> None:
+        if (device := self._devices.get(node)) and not device.has_failed:
+            device.has_failed = True  # Once, or a guest could fill the log.
+            log.error("device %s gives I/O errors", device.record.name, exc_info=error)
 
     def _device(self, node: int, *, writing: bool = False) -> Device:
         device = self._devices.get(node)
@@ -99,7 +118,25 @@ class FuseTransport:
         buffer = self._data[: max(0, min(size, device.record.size_bytes - offset))]
         if buffer:
             device.image().read_into(buffer, offset)
-        return buffer
+        if device.recording:
+            device.recording.note(offset, len(buffer))
+        return self._read_or_park(device, offset, len(buffer)) if self._parking.gaps else buffer
+
+    def _read_or_park(self, device: Device, offset: int, size: int) -> memoryview:
+        """Repeat a read that has missed the cache, into a buffer that it can keep."""
+        unique, buffer = REQUEST.unpack_from(self._request)[2], memoryview(bytearray(size))
+
+        def done(error: errors.AgentEnvError | None) -> None:
+            if error:
+                self._log_failure(device.node, error)
+            self._reply(unique, errno.EIO if error else 0, b"" if error else buffer)
+
+        self._parking.gaps.clear()
+        device.image().read_into(buffer, offset)
+        if not self._parking.gaps:
+            return buffer
+        self._parking.park(device.node, done)
+        raise _Parked
 
     def _write(self, node: int) -> bytes:
         offset, size = TRANSFER.unpack_from(self._request, REQUEST.size)

@@ -76,7 +76,7 @@ class Image:
         self._upper.close()
 
     def _open_upper(self, path: Path) -> Upper:
-        return Upper(path, self._size_bytes, self._upper_bytes_max, self._stacks.close)
+        return Upper(path, self._size_bytes, self._upper_bytes_max, self._stacks.later)
 
     def _sectors(self, offset: int, size: int, size_max: int) -> tuple[int, int]:
         if (offset | size) % SECTOR_BYTES or not 0 < size <= size_max or not 0 <= offset <= self._size_bytes - size:

@@ -1,8 +1,9 @@
-"""The keeper holds what must outlive a storage daemon (lock, FUSE mount, listening socket) and restarts the daemon.
+"""The keeper holds what must outlive the daemon and the fetcher (lock, FUSE mount, sockets), and restarts them.
 
 Usage: python -m agentenv.storage.keeper HOME
 
-The command returns once the keeper runs in the background, or at once if the home has one. SIGTERM ends both processes.
+The command returns once the keeper runs in the background, or at once if the home has one. SIGTERM ends all three.
+If the keeper is killed, the daemon becomes the keeper: it runs this with the descriptors that it has inherited.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import fcntl
 import logging
 import os
 import resource
+import select
 import signal
 import socket
 import sys
@@ -17,7 +19,7 @@ import time
 from pathlib import Path
 
 from agentenv import errors
-from agentenv.storage import fuse_kernel, protocol
+from agentenv.storage import fetching, fuse_kernel, protocol
 
 RESTART_SECONDS_MIN = 0.25  # Between two starts, so that a daemon that cannot run does not take a whole core.
 CONNECTIONS_WAITING_MAX = 4096
@@ -26,30 +28,72 @@ DESCRIPTORS_MAX = 1 << 20
 log = logging.getLogger(__name__)
 
 
-def keep(command: list[str]) -> None:
-    signals = {signal.SIGCHLD, signal.SIGTERM}
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # Or numpy starts a thread for each core.
-    while True:
-        started = time.monotonic()
+class Child:
+    def __init__(self, module: str, arguments: list[object], *, wanted_by: int | None = None) -> None:
+        """With `wanted_by`, a listening socket, it is started only when a connection waits there."""
+        self.wanted_by = wanted_by
+        self.pid: int | None = None
+        self.start_after = 0.0
+        self._module, self._arguments = module, arguments
+
+    def start(self) -> None:
+        self.start_after = time.monotonic() + RESTART_SECONDS_MIN
+        command = [sys.executable, "-m", self._module, *map(str, self._arguments)]
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # Or numpy starts a thread for each core.
         try:
-            daemon = os.posix_spawn(sys.executable, command, environment, setsigmask=())
+            self.pid = os.posix_spawn(sys.executable, command, environment)
         except OSError as error:  # Giving up would take every guest's disk away.
-            log.error("cannot start the daemon: %s", error)
-        else:
-            while not (ended := os.waitpid(daemon, os.WNOHANG))[0]:
-                if signal.sigwait(signals) == signal.SIGTERM:
-                    os.kill(daemon, signal.SIGKILL)
-                    os.waitpid(daemon, 0)
-                    return
-            log.error("the daemon ended with status %d; restarting it", os.waitstatus_to_exitcode(ended[1]))
-        if signal.sigtimedwait({signal.SIGTERM}, max(0, started + RESTART_SECONDS_MIN - time.monotonic())):
-            return
+            log.error("cannot start %s: %s", self._module, error)
+
+    def reap(self) -> None:
+        if self.pid and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            log.error("%s ended with status %d", self._module, os.waitstatus_to_exitcode(ended[1]))
+            self.pid = None
+
+    def kill(self) -> None:
+        if self.pid:
+            os.kill(self.pid, signal.SIGKILL)
+            os.waitpid(self.pid, 0)
 
 
-def listen(home: Path) -> int:
+def keep(home: Path, fuse: int, root: int, listener: int, fetcher_listener: int) -> None:
+    children = [
+        Child("agentenv.storage.daemon", [home, os.getpid(), fuse, root, listener, fetcher_listener]),
+        Child("agentenv.fetcher", [home, os.getpid(), fetcher_listener], wanted_by=fetcher_listener),
+    ]
+    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wakeup)
+    for number in (signal.SIGCHLD, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    ready: list[int] = []
+    while signals not in ready or signal.SIGTERM not in os.read(signals, 4096):
+        watched, timeout = [signals], None
+        for child in children:
+            child.reap()
+            is_due = time.monotonic() >= child.start_after
+            if not child.pid and is_due and child.wanted_by in (None, *ready):
+                child.start()
+            if not child.pid and child.wanted_by and time.monotonic() >= child.start_after:
+                watched.append(child.wanted_by)
+            elif not child.pid:
+                timeout = RESTART_SECONDS_MIN / 10
+        ready = select.select(watched, [], [], timeout)[0]
+    for child in children:
+        child.kill()
+
+
+def watch(keeper: int) -> int | None:
+    """For a child: a descriptor that becomes readable when the keeper ends, or None if it has."""
+    with contextlib.suppress(ProcessLookupError):
+        pidfd = os.pidfd_open(keeper)
+        if os.getppid() == keeper:
+            return pidfd
+    return None
+
+
+def listen(home: Path, name: str) -> int:
     listener = socket.socket(socket.AF_UNIX)
-    with protocol.socket_address(home) as address:
+    with protocol.socket_address(home, name) as address:
         Path(address).unlink(missing_ok=True)
         listener.bind(address)
     listener.listen(CONNECTIONS_WAITING_MAX)
@@ -77,7 +121,7 @@ def start(home: Path) -> None:
         return
     raise_limits()
     fuse, root, can_resend = fuse_kernel.mount()
-    listener = listen(home)
+    listeners = listen(home, protocol.SOCKET), listen(home, fetching.SOCKET)
     output = os.open(directory / "daemon.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     if os.fork():
         os._exit(0)
@@ -86,15 +130,19 @@ def start(home: Path) -> None:
     os.dup2(output, sys.stderr.fileno())
     if not can_resend:
         log.warning("this kernel cannot resend FUSE requests (Linux 6.9 can): one in flight hangs if the daemon dies")
-    for fd in (lock, fuse, root, listener):  # With all four, the daemon carries on if the keeper is killed.
+    for fd in (lock, fuse, root, *listeners):  # With these, the daemon can take the keeper's place.
         os.set_inheritable(fd, True)
-    keep([sys.executable, "-m", "agentenv.storage.daemon", *map(str, (home, os.getpid(), fuse, root, listener))])
+    keep(home, fuse, root, *listeners)
 
 
 def main() -> None:
     logging.basicConfig(format="%(asctime)s storage keeper: %(message)s")
     try:
-        start(Path(sys.argv[1]).absolute())
+        home, inherited = Path(sys.argv[1]).absolute(), [int(fd) for fd in sys.argv[2:]]
+        if inherited:
+            keep(home, *inherited)
+        else:
+            start(home)
     except (errors.AgentEnvError, OSError) as error:
         sys.exit(str(error))
 

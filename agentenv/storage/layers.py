@@ -1,4 +1,4 @@
-"""Sealed layer files: reading, writing, importing and merging. Everything here blocks, and nothing syncs."""
+"""Sealed layer files: reading, writing, importing and merging. Everything here blocks, and no new layer is synced."""
 
 import errno
 import os
@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agentenv import errors
-from agentenv.storage import files, lsmt
+from agentenv.storage import descriptor, files, lsmt
+from agentenv.storage.descriptor import OnMiss, RemoteData
+from agentenv.storage.fetching import Blob
 from agentenv.storage.lsmt import BLOCK_BYTES, BLOCK_SECTORS, HEADER_BYTES, SECTOR_BYTES, ZEROS, Index, Integers
 
 Blocks = NDArray[np.uint64]  # One row for each 4 KiB block.
@@ -30,13 +32,18 @@ class Layer:
         self.virtual_bytes = virtual_bytes
         self.index = index
 
-    @classmethod
-    def open(cls, path: Path) -> Self:
-        fd, trailer = _open_checked(path)
+    @staticmethod
+    def open(path: Path, on_miss: OnMiss | None = None) -> "Layer":
+        fd, trailer, blob = _open_checked(path)
         try:
-            with _naming(path):
+            with naming(path):
                 records = os.pread(fd, trailer.records * lsmt.RECORD_BYTES, trailer.index_offset)
-                return cls(fd, trailer.virtual_bytes, lsmt.decode_index(records, trailer))
+                index = lsmt.decode_index(records, trailer)
+            if blob:
+                return RemoteLayer(
+                    fd, trailer.virtual_bytes, index, RemoteData(descriptor.home_of(path), blob, on_miss)
+                )
+            return Layer(fd, trailer.virtual_bytes, index)
         except BaseException:
             os.close(fd)
             raise
@@ -44,6 +51,17 @@ class Layer:
     def read_into(self, buffer: memoryview, source: int) -> None:
         """Fill `buffer` from sector `source` of the file."""
         files.read_all(self.fd, buffer, source * SECTOR_BYTES)
+
+
+class RemoteLayer(Layer):
+    """Its file has the index but no data."""
+
+    def __init__(self, fd: int, virtual_bytes: int, index: Index, data: RemoteData) -> None:
+        super().__init__(fd, virtual_bytes, index)
+        self.data = data
+
+    def read_into(self, buffer: memoryview, source: int) -> None:
+        self.data.read_into(buffer, source * SECTOR_BYTES)
 
 
 @contextmanager
@@ -61,28 +79,36 @@ def stacked_index(layers: Sequence[Layer]) -> Index:
 
 
 def read_trailer(path: Path) -> lsmt.Header:
-    fd, trailer = _open_checked(path)
+    fd, trailer, _ = _open_checked(path)
     os.close(fd)
     return trailer
 
 
-def _open_checked(path: Path) -> tuple[int, lsmt.Header]:
+def local_tag(path: Path) -> bytes | None:
+    """The tag in a layer's trailer, or None if the layer is remote."""
+    fd, trailer, blob = _open_checked(path)
+    os.close(fd)
+    return None if blob else trailer.tag
+
+
+def _open_checked(path: Path) -> tuple[int, lsmt.Header, Blob | None]:
     try:
         fd = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
         raise errors.Damaged(f"layer {path.name} is missing") from None
     try:
-        with _naming(path):
-            size = os.fstat(fd).st_size
-            lsmt.decode_header(os.pread(fd, HEADER_BYTES, 0), lsmt.IS_HEADER | lsmt.IS_DATA)
-            return fd, lsmt.decode_trailer(os.pread(fd, HEADER_BYTES, size - HEADER_BYTES), size)
+        with naming(path):
+            size, head = os.fstat(fd).st_size, os.pread(fd, HEADER_BYTES, 0)
+            if not (blob := descriptor.decode(head)):
+                lsmt.decode_header(head, lsmt.IS_HEADER | lsmt.IS_DATA)
+            return fd, lsmt.decode_trailer(os.pread(fd, HEADER_BYTES, max(0, size - HEADER_BYTES)), size), blob
     except BaseException:
         os.close(fd)
         raise
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except errors.Damaged as error:
@@ -100,8 +126,18 @@ class LayerWriter:
     Several threads may write and append at once.
     """
 
-    def __init__(self, target: Path, virtual_bytes: int, *, tag: bytes = b"", append_at: int = HEADER_BYTES) -> None:
-        require_unused(target)
+    def __init__(
+        self,
+        target: Path,
+        virtual_bytes: int,
+        *,
+        tag: bytes = b"",
+        append_at: int = HEADER_BYTES,
+        replacing: bool = False,
+    ) -> None:
+        if not replacing:
+            require_unused(target)
+        self._replacing = replacing
         self._target = target
         self._temporary = target.with_name(f"{target.name}.tmp")
         self._header = lsmt.Header(lsmt.IS_HEADER | lsmt.IS_DATA | lsmt.IS_SEALED, virtual_bytes, tag=tag)
@@ -142,6 +178,8 @@ class LayerWriter:
         self.write(lsmt.encode_header(self._header), 0)
         self.write(lsmt.encode_ending(index, self._header.virtual_bytes, self._tail, self._header.tag), self._tail)
         with files.reporting_full_disk(f"layer {self._target.name}"):
+            if self._replacing:  # The layer may be durable already, and must stay so.
+                os.fsync(self._fd)
             self._temporary.rename(self._target)
         self._close()
 
@@ -195,27 +233,31 @@ def _next_data(fd: int, offset: int, size: int) -> int:
 
 def merge(layers: Sequence[Path], target: Path) -> None:
     """Make one layer that stands for `layers`, bottom first. Zero extents stay, since lower layers may exist."""
-    buffer = memoryview(bytearray(COPY_BYTES))
     with open_layers(layers) as opened, LayerWriter(target, max(each.virtual_bytes for each in opened)) as writer:
-        index = stacked_index(opened).split(COPY_BYTES // SECTOR_BYTES)
-        sizes = np.where(index.source == ZEROS, 0, index.end - index.start) * SECTOR_BYTES
-        filled = 0
-        for size, source, layer in np.column_stack((sizes, index.source, index.layer))[sizes > 0].tolist():
-            if filled + size > COPY_BYTES:
-                writer.append(buffer[:filled])
-                filled = 0
-            opened[layer].read_into(buffer[filled : filled + size], source)
-            filled += size
-        writer.append(buffer[:filled])
-        sources = np.where(sizes > 0, (HEADER_BYTES + np.cumsum(sizes) - sizes) // SECTOR_BYTES, ZEROS)
-        writer.seal(Index.of(index.start, index.end, sources).joined())
+        index = stacked_index(opened)
+        for data in read_extents(opened, index):
+            writer.append(data)
+        writer.seal(index.compacted())
+
+
+def read_extents(layers: Sequence[Layer], index: Index) -> Iterator[memoryview]:
+    """The data of the extents in their order, in a buffer that is reused."""
+    buffer, filled = memoryview(bytearray(COPY_BYTES)), 0
+    index = index.stored().split(COPY_BYTES // SECTOR_BYTES)
+    columns = ((index.end - index.start) * SECTOR_BYTES, index.source, index.layer)
+    for size, source, layer in zip(*(column.data for column in columns), strict=True):
+        if filled + size > COPY_BYTES:
+            yield buffer[:filled]
+            filled = 0
+        layers[layer].read_into(buffer[filled : filled + size], source)
+        filled += size
+    yield buffer[:filled]
 
 
 def stored_bytes(*stack: Path) -> int:
     """The size of the live data in a layer or a stack: no zero extents, overwritten sectors or index."""
     with open_layers(stack) as opened:
-        stored = stacked_index(opened).stored()
-        return int((stored.end - stored.start).sum()) * SECTOR_BYTES
+        return stacked_index(opened).stored_sectors() * SECTOR_BYTES
 
 
 def virtual_bytes(layer: Path) -> int:

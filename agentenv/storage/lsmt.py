@@ -85,6 +85,15 @@ class Index(msgspec.Struct, frozen=True, eq=False):
         """The extents that have data."""
         return self[self.source != ZEROS]
 
+    def stored_sectors(self) -> int:
+        return int((self.end - self.start)[self.source != ZEROS].sum())
+
+    def compacted(self) -> "Index":
+        """The index of one layer that has the data of these extents in their order, with nothing between."""
+        sectors = np.where(self.source == ZEROS, 0, self.end - self.start)
+        source = np.where(self.source == ZEROS, ZEROS, HEADER_SECTORS + np.cumsum(sectors) - sectors)
+        return Index.of(self.start, self.end, source).joined()
+
     def in_layer(self, number: int) -> "Index":
         return Index(self.start, self.end, self.source, np.full(len(self), number))
 

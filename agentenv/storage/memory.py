@@ -18,14 +18,24 @@ import numpy as np
 
 from agentenv import errors, linux
 from agentenv.storage import lsmt
-from agentenv.storage.layers import BLOCK_WORDS, Blocks, LayerWriter, nonzero, open_layers, read_trailer, stacked_index
+from agentenv.storage.descriptor import RemoteData
+from agentenv.storage.layers import (
+    BLOCK_WORDS,
+    Blocks,
+    LayerWriter,
+    RemoteLayer,
+    local_tag,
+    nonzero,
+    open_layers,
+    stacked_index,
+)
 from agentenv.storage.lsmt import BLOCK_BYTES, BLOCK_SECTORS, SECTOR_BYTES, ZEROS, Index, Integers
 
 FLAT_OFFSET = 2 << 20  # Lines the file's large folios up with the guest's huge pages.
+FLAT_TAG = b"agentenv flat 1"
 BATCH_PAGES = 256  # A batch and the parent's copy of it stay in the CPU's cache.
 PARALLEL_PAGES_MIN = 1024
 
-_FLAT_TAG = b"agentenv flat 1"
 _PAGEMAP_BATCH_PAGES = 1 << 15
 _PAGE_IS_FILE = 1 << 61
 _PAGE_IS_SWAPPED = 1 << 62  # The only bit above it is "present".
@@ -58,15 +68,19 @@ def written_pages(ram: Ram) -> Integers:
 
 
 def save_delta(ram: Ram, pages: Integers, parent: Sequence[Path], target: Path) -> bool:
-    """Save those of `pages` that differ from the parent stack. If none does, make no file and return False."""
+    """Save those of `pages` that differ from the parent stack. If none does, make no file and return False.
+
+    Nothing is fetched: a page of a remote layer that is not in the cache counts as different.
+    """
     stack = _MappedStack(parent, ram.size)
 
     def save(pages: Integers) -> Iterator[Index]:
         spare = np.empty((BATCH_PAGES, BLOCK_WORDS), np.uint64)
         for numbers, content in read_batches(ram, pages):
             old = spare[: len(numbers)]
-            stack.read_pages(numbers, old)
+            unknown = stack.read_pages(numbers, old)
             changed = nonzero(np.bitwise_xor(old, content, out=old))
+            changed[unknown] = True
             source = writer.append_blocks(content, changed & nonzero(content))
             yield Index.of_blocks(numbers[changed], source[changed])
 
@@ -91,14 +105,13 @@ class FlatLayer:
             stack = _MappedStack(parent, self._size)
             own = len(parent)
             stored = lsmt.stack([stack.index, self._written.in_layer(own)]).stored()
-            inherited = stored[stored.layer != own]
+            inherited = stored[stored.layer != own].split(_IOVEC_SECTORS_MAX)
             for start, end, source, layer in np.column_stack(msgspec.structs.astuple(inherited)).tolist():
-                data = stack.blocks[layer][source // BLOCK_SECTORS :][: (end - start) // BLOCK_SECTORS]
+                data = stack.extent(layer, source, end - start)
                 writer.write(data.data.cast("B"), FLAT_OFFSET + start * SECTOR_BYTES)
             # Holes are mapped too, so that the layer means the same on top of a stack as when it is mapped alone.
             holes = Index.of_zeros(0, self._size // SECTOR_BYTES)
-            data_extents = Index.of(stored.start, stored.end, stored.start + FLAT_OFFSET // SECTOR_BYTES)
-            writer.seal(lsmt.stack([holes, data_extents]))
+            writer.seal(lsmt.stack([holes, flat_places(stored)]))
 
     def discard(self) -> None:
         """Remove the unfinished file. After `finish` this does nothing."""
@@ -120,7 +133,7 @@ def start_flat(ram: Ram, pages: Integers, target: Path) -> FlatLayer:
                 writer.write(view[first : first + size], offset)
             yield index
 
-    writer = LayerWriter(target, ram.size, tag=_FLAT_TAG, append_at=FLAT_OFFSET + ram.size)
+    writer = LayerWriter(target, ram.size, tag=FLAT_TAG, append_at=FLAT_OFFSET + ram.size)
     try:
         return FlatLayer(writer, ram.size, _save_pages(save, pages))
     except BaseException:
@@ -129,13 +142,27 @@ def start_flat(ram: Ram, pages: Integers, target: Path) -> FlatLayer:
 
 
 def is_flat(layer: Path) -> bool:
-    return read_trailer(layer).tag == _FLAT_TAG
+    """Whether a VMM can map the file itself. A remote layer never is."""
+    return local_tag(layer) == FLAT_TAG
+
+
+def flat_places(index: Index) -> Index:
+    """The same extents, with their data where a flat layer has it."""
+    source = np.where(index.source == ZEROS, ZEROS, index.start + FLAT_OFFSET // SECTOR_BYTES)
+    return Index.of(index.start, index.end, source)
 
 
 def write_delta(ram: Ram, layers: Sequence[Path]) -> None:
     """Write what the stacked layers map, zeros included, into a VMM that has never run."""
     stack = _MappedStack(layers, ram.size)
     index = stack.index.split(_IOVEC_SECTORS_MAX)
+    if stack.remote:
+        is_remote = np.isin(index.layer, list(stack.remote)) & (index.source != ZEROS)
+        for start, end, source, layer in np.column_stack(msgspec.structs.astuple(index[is_remote])).tolist():
+            data = stack.extent(layer, source, end - start)
+            vectors = np.array([[data.ctypes.data, data.nbytes], [ram.address + start * SECTOR_BYTES, data.nbytes]])
+            _transfer("process_vm_writev", ram, vectors[:1], vectors[1:])
+        index = index[~is_remote]
     zeros = np.zeros(_IOVEC_SECTORS_MAX * SECTOR_BYTES, np.uint8)
     bases = np.array([blocks.ctypes.data for blocks in stack.blocks], np.int64)
     sizes = (index.end - index.start) * SECTOR_BYTES
@@ -152,10 +179,11 @@ def write_delta(ram: Ram, layers: Sequence[Path]) -> None:
 
 
 class _MappedStack:
-    """Memory layers, mapped for as long as this object lives."""
+    """Memory layers, mapped for as long as this object lives. The mapping of a remote one has no data."""
 
     def __init__(self, paths: Sequence[Path], ram_bytes: int) -> None:
         self.blocks: list[Blocks] = []
+        self.remote: dict[int, RemoteData] = {}
         with open_layers(paths) as layers:
             for path, layer in zip(paths, layers, strict=True):
                 if layer.virtual_bytes != ram_bytes:
@@ -165,11 +193,21 @@ class _MappedStack:
                 index = layer.index
                 if ((index.start | index.end | np.maximum(index.source, 0)) % BLOCK_SECTORS).any():
                     raise errors.Damaged(f"layer {path.name} is no memory layer: it maps parts of pages")
+                if isinstance(layer, RemoteLayer):
+                    self.remote[len(self.blocks)] = layer.data
                 mapping = mmap.mmap(layer.fd, 0, prot=mmap.PROT_READ)
                 self.blocks.append(np.ndarray((len(mapping) // BLOCK_BYTES, BLOCK_WORDS), np.uint64, mapping))
             self.index = stacked_index(layers)
 
-    def read_pages(self, numbers: Integers, out: Blocks) -> None:
+    def extent(self, layer: int, source: int, sectors: int) -> Blocks:
+        if layer not in self.remote:
+            return self.blocks[layer][source // BLOCK_SECTORS :][: sectors // BLOCK_SECTORS]
+        data = np.empty((sectors // BLOCK_SECTORS, BLOCK_WORDS), np.uint64)
+        self.remote[layer].read_into(data.data.cast("B"), source * SECTOR_BYTES)
+        return data
+
+    def read_pages(self, numbers: Integers, out: Blocks) -> list[int]:
+        """Returns the rows that could not be filled without fetching."""
         sectors = numbers * BLOCK_SECTORS
         rows = np.searchsorted(self.index.end, sectors, side="right")
         places = np.flatnonzero(rows < len(self.index))
@@ -177,9 +215,17 @@ class _MappedStack:
         into = sectors[places] - extents.start
         layers = np.where((into >= 0) & (extents.source != ZEROS), extents.layer, -1)
         out.fill(0)
+        unknown = []
         for layer in set(layers.tolist()) - {-1}:
             its = layers == layer
-            out[places[its]] = self.blocks[layer][(extents.source[its] + into[its]) // BLOCK_SECTORS]
+            blocks = (extents.source[its] + into[its]) // BLOCK_SECTORS
+            if layer not in self.remote:
+                out[places[its]] = self.blocks[layer][blocks]
+                continue
+            for place, block in zip(places[its].tolist(), blocks.tolist(), strict=True):
+                if not self.remote[layer].read_if_cached(out[place].data.cast("B"), block * BLOCK_BYTES):
+                    unknown.append(place)
+        return unknown
 
 
 def read_batches(ram: Ram, pages: Integers) -> Iterator[tuple[Integers, Blocks]]:

@@ -7,16 +7,20 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, Generic, Self, TypeVar
 
 import msgspec
 
+from agentenv import errors
+
 VERSION = 1
+SOCKET = "daemon.sock"
 REQUEST_BYTES_MAX = 1 << 20
 DEVICE_BYTES_MAX = 2 << 40
 
 DeviceName = Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
 LayerName = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_][A-Za-z0-9_.:-]*\Z", max_length=200)]
+Trace = tuple[tuple[int, int], ...]  # Offsets and sizes, in the order of their first use.
 Result = TypeVar("Result")
 
 
@@ -50,13 +54,21 @@ class Remove(Message, frozen=True, tag=True):
     device: DeviceName
 
 
+class StartTrace(Message, frozen=True, tag=True):
+    device: DeviceName
+
+
+class EndTrace(Message, frozen=True, tag=True):
+    device: DeviceName
+
+
 class ListDevices(Message, frozen=True, tag=True): ...
 
 
 class Identify(Message, frozen=True, tag=True): ...
 
 
-Request = Create | Locate | Rebase | Seal | Remove | ListDevices | Identify
+Request = Create | Locate | Rebase | Seal | Remove | StartTrace | EndTrace | ListDevices | Identify
 
 
 class Location(msgspec.Struct, frozen=True):
@@ -70,12 +82,21 @@ class Removed(msgspec.Struct, frozen=True):
 
 class Processes(msgspec.Struct, frozen=True):
     daemon: int
-    keeper: int | None  # None once the keeper has been killed.
+    keeper: int | None  # None for a moment if the keeper is killed.
 
 
 class Failure(msgspec.Struct, frozen=True):
     kind: str  # A class in `agentenv.errors`.
     message: str
+
+    @classmethod
+    def of(cls, error: errors.AgentEnvError) -> Self:
+        public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+        return cls(public.__name__, str(error))
+
+    def as_error(self) -> errors.AgentEnvError:
+        kind: type[errors.AgentEnvError] = getattr(errors, self.kind, errors.AgentEnvError)
+        return kind(self.message)
 
 
 class Reply(Message, Generic[Result], frozen=True):
@@ -92,10 +113,10 @@ def devices_directory(home: Path) -> Path:
 
 
 @contextmanager
-def socket_address(home: Path) -> Iterator[str]:
-    """An address of the daemon's socket that fits in 108 bytes, however long `home` is."""
+def socket_address(home: Path, name: str = SOCKET) -> Iterator[str]:
+    """An address of one of the home's sockets that fits in 108 bytes, however long `home` is."""
     directory = os.open(devices_directory(home), os.O_PATH | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{directory}/daemon.sock"
+        yield f"/proc/self/fd/{directory}/{name}"
     finally:
         os.close(directory)

@@ -1,13 +1,16 @@
 """Read-only stacks of sealed layers, shared among devices: each layer is opened once, each stack merged once."""
 
+import os
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 from pathlib import Path
 
 from agentenv import errors
 from agentenv.storage import lsmt
+from agentenv.storage.descriptor import OnMiss
+from agentenv.storage.files import Later
 from agentenv.storage.layers import Layer
 from agentenv.storage.lsmt import SECTOR_BYTES, ZEROS
 
@@ -58,9 +61,10 @@ class Stack:
 class Stacks:
     """The open layers and stacks of one directory. Each lasts as long as something refers to it."""
 
-    def __init__(self, directory: Path, close: Callable[[int], None]) -> None:
+    def __init__(self, directory: Path, later: Later, on_miss: OnMiss | None = None) -> None:
         self.directory = directory
-        self.close = close
+        self.later = later
+        self._on_miss = on_miss
         self._layers = weakref.WeakValueDictionary[str, Layer]()
         self._stacks = weakref.WeakValueDictionary[tuple[str, ...], Stack]()
 
@@ -68,7 +72,7 @@ class Stacks:
         """The stack of the named layers, bottom first, for a device of `size_bytes`."""
         if len(names) > lsmt.LAYERS_MAX:
             raise errors.TooLarge(f"a stack of {len(names)} layers is past the limit of {lsmt.LAYERS_MAX}; merge some")
-        layers = [self._layers.get(name) or self.adopt(name, Layer.open(self.directory / name)) for name in names]
+        layers = [self._layers.get(name) or self._open_layer(name) for name in names]
         for name, layer in zip(names, layers, strict=True):
             if layer.virtual_bytes > size_bytes:
                 raise errors.Invalid(f"layer {name} has {layer.virtual_bytes} bytes, and the device only {size_bytes}")
@@ -82,3 +86,9 @@ class Stacks:
         self._layers[name] = layer
         weakref.finalize(layer, self.close, layer.fd)
         return layer
+
+    def close(self, fd: int) -> None:
+        self.later(partial(os.close, fd))
+
+    def _open_layer(self, name: str) -> Layer:
+        return self.adopt(name, Layer.open(self.directory / name, self._on_miss))

@@ -9,20 +9,19 @@ import errno
 import os
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from agentenv.storage import files, lsmt
+from agentenv.storage.dead_space import DeadSpace
+from agentenv.storage.files import Later
 from agentenv.storage.layers import LAYER_MODE, Layer
 from agentenv.storage.lsmt import BLOCK_BYTES, HEADER_BYTES, RECORD_BYTES, SECTOR_BYTES, ZEROS, Index
 
 EXTENTS_MAX = 700_000  # Split into records, even the largest device's stay under overlaybd's million.
-DEAD_BYTES_KEPT = 8 << 20  # Most uppers are sealed before they have this much to reclaim, and never pay for it.
-PUNCH_BYTES_MAX = 2 << 20
-PUNCHES_PER_CHANGE_MAX = 4
 LOG_SPARE_BYTES = 1 << 20  # A log is rewritten at twice its live size plus this, which bounds the time to replay it.
 
 _DATA_FLAGS = lsmt.IS_HEADER | lsmt.IS_DATA
@@ -35,18 +34,17 @@ def log_path(data: Path) -> Path:
 class Upper:
     """`start`, `end` and `source` are its live extents, as in an `Index`."""
 
-    def __init__(self, path: Path, size_bytes: int, bytes_max: int | None, close: Callable[[int], None]) -> None:
+    def __init__(self, path: Path, size_bytes: int, bytes_max: int | None, later: Later) -> None:
         """Open the layer whose data file is `path`. Its files are made at its first change."""
         self.start, self.end, self.source = array("q"), array("q"), array("q")
         self._path = path
         self._size_bytes = size_bytes
         self._bytes_max = bytes_max
-        self._close = close
+        self._later = later
         self._data = self._log = -1
         self._tail = self._log_tail = self._log_rewritten_bytes = HEADER_BYTES
         self._room = 0  # Bytes that may be written before the files' size is measured again.
-        self._dead: deque[tuple[int, int]] = deque()  # Byte ranges of the data file that no extent uses any more.
-        self._dead_bytes = 0
+        self._dead = DeadSpace(later)
         if log_path(path).exists():
             try:
                 self._replay()
@@ -64,6 +62,8 @@ class Upper:
         # Whole blocks are aligned in the file, or a hole punched over them later would free nothing.
         offset = self._tail if size % BLOCK_BYTES else _block_ceiling(self._tail)
         files.write_all(self._data, data, offset)
+        if offset > self._tail:
+            self._dead.add(self._tail, offset)
         self._tail = offset + size
         sectors, source = size // SECTOR_BYTES, offset // SECTOR_BYTES
         self._commit(lsmt.encode_record(start, sectors, source), start, start + sectors, source)
@@ -97,6 +97,9 @@ class Upper:
                 self._close(fd)
         self._data = self._log = -1
 
+    def _close(self, fd: int) -> None:
+        self._later(partial(os.close, fd))
+
     def _index(self) -> Index:
         return Index.of(*(np.array(column, np.int64) for column in (self.start, self.end, self.source)))
 
@@ -111,6 +114,13 @@ class Upper:
         records = lsmt.decode_records(log[HEADER_BYTES : self._log_tail], self._size_bytes, data_bytes)
         for extent in zip(records.start.tolist(), records.end.tolist(), records.source.tolist(), strict=True):
             self._map(*extent)
+        # The log does not tell what has been punched, nor all that has not. So everything but the live data is dead.
+        self._dead = DeadSpace(self._later)
+        live, position = self._index().stored(), HEADER_BYTES
+        for source, sectors in sorted(zip(live.source.tolist(), (live.end - live.start).tolist(), strict=True)):
+            self._dead.add(position, source * SECTOR_BYTES)
+            position = (source + sectors) * SECTOR_BYTES
+        self._dead.add(position, self._tail)
 
     def _prepare(self) -> None:
         """Get ready for one more record."""
@@ -144,12 +154,13 @@ class Upper:
         if self._bytes_max is None:
             return
         cost = size + BLOCK_BYTES  # The most that a write can add, with its alignment and its record.
+        may_shrink = True
         while self._room < cost:
             self._room = self._bytes_max - os.fstat(self._data).st_blocks * SECTOR_BYTES - self._log_tail
             if self._room < cost:
-                if not self._dead:
+                if not may_shrink:
                     raise OSError(errno.ENOSPC, f"the writable layer has reached its limit of {self._bytes_max} bytes")
-                self._punch()
+                may_shrink = self._dead.reclaim_some_now(self._data)
         self._room -= cost
 
     def _commit(self, records: bytes, start: int, end: int, source: int) -> None:
@@ -160,9 +171,7 @@ class Upper:
             raise
         self._log_tail += len(records)
         self._map(start, end, source)
-        if self._dead_bytes > DEAD_BYTES_KEPT:
-            for _ in range(min(PUNCHES_PER_CHANGE_MAX, len(self._dead))):
-                self._punch()
+        self._dead.reclaim_if_worthwhile(self._data)
 
     def _map(self, start: int, end: int, source: int) -> None:
         """Put an extent in place of whatever it overlaps."""
@@ -171,7 +180,8 @@ class Upper:
         for row in range(first, stop):
             if sources[row] != ZEROS:
                 shift = sources[row] - starts[row]
-                self._bury(max(start, starts[row]) + shift, min(end, ends[row]) + shift)
+                dead_start, dead_end = max(start, starts[row]) + shift, min(end, ends[row]) + shift
+                self._dead.add(dead_start * SECTOR_BYTES, dead_end * SECTOR_BYTES)
         if first < stop and ends[stop - 1] > end:  # The last overlapped extent keeps its tail.
             row = stop - 1
             self._insert(stop, end, ends[row], _advance(sources[row], end - starts[row]))
@@ -193,23 +203,6 @@ class Upper:
         self.start.insert(row, start)
         self.end.insert(row, end)
         self.source.insert(row, source)
-
-    def _bury(self, start_sector: int, end_sector: int) -> None:
-        start, end = start_sector * SECTOR_BYTES, end_sector * SECTOR_BYTES
-        self._dead_bytes += end - start
-        if self._dead and self._dead[-1][1] == start:
-            start = self._dead.pop()[0]
-        self._dead.append((start, end))
-
-    def _punch(self) -> None:
-        """Give the oldest dead range back to the host, a bounded part at a time."""
-        start, end = self._dead.popleft()
-        if end > (cut := _block_ceiling(start) + PUNCH_BYTES_MAX):
-            self._dead.appendleft((cut, end))
-            end = cut
-        self._dead_bytes -= end - start
-        with contextlib.suppress(OSError):  # A file system that cannot punch only keeps the space.
-            files.punch_hole(self._data, start, end - start)
 
 
 def _advance(source: int, sectors: int) -> int:

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from agentenv import errors
-from agentenv.storage import layers, memory
+from agentenv.storage import layers, memory, remote
+from tests.remote_layers import new_content, packed, running_node
 
 PAGE = 4096
 PAGES = 4096
@@ -134,3 +135,29 @@ def test_a_failed_or_discarded_capture_leaves_no_file(spawn: Spawn, base: Path, 
     with pytest.raises(OSError, match="process_vm_readv"):
         memory.start_flat(unmapped, pages, target)
     assert os.listdir(tmp_path) == ["base"]
+
+
+def test_remote_memory_layers_serve_every_call(spawn: Spawn, tmp_path: Path) -> None:
+    with running_node(tmp_path / "home") as node:
+        booted = spawn()
+        poke(booted, {0: new_content(600 * PAGE), PAGES - 1: b"z" * PAGE})
+        flat = save_flat(booted, [], node.new_path())
+        ram = spawn(flat)
+        poke(ram, {3: b"x", 5: bytes(PAGE), 1000: new_content(300 * PAGE)})
+        memory.save_delta(ram, memory.written_pages(ram), [flat], delta := node.new_path())
+        base, top = (node.linked(packed(layer, tmp_path / layer.name)) for layer in (flat, delta))
+        assert not memory.is_flat(base)
+
+        memory.write_delta(clone := spawn(flat), [top])
+        assert peek(clone) == peek(ram)
+        poke(clone, {4: b"y", 300: peek(ram)[300 * PAGE :][:PAGE], 310: bytes(PAGE)})
+        memory.save_delta(clone, memory.written_pages(clone), [base, top], later := node.new_path())
+        assert layers.stored_bytes(later) == 2 * PAGE  # Page 300 is as it was, but that is not worth a fetch.
+        memory.write_delta(restored := spawn(), [base, top, later])
+        assert peek(restored) == peek(clone)
+        assert peek(spawn(save_flat(clone, [base, top], node.new_path()))) == peek(clone)
+
+        remote.download(base)
+        assert memory.is_flat(base)
+        assert peek(spawn(base)) == peek(booted)
+        assert base.stat().st_blocks * 512 < 620 * PAGE

@@ -128,7 +128,7 @@ async def test_bad_io_is_refused_and_the_daemon_lives(storage: Storage, home: Pa
         with refused(errno.ENXIO):
             os.pwrite(fd, b"x" * 512, 0)
     assert await storage.daemon_pid() == daemon
-    assert sorted(os.listdir(home / "devices")) == ["daemon.lock", "daemon.log", "daemon.sock"]
+    assert sorted(os.listdir(home / "devices")) == ["daemon.lock", "daemon.log", "daemon.sock", "fetcher.sock"]
 
 
 async def test_bad_requests_name_their_cause(storage: Storage, home: Path) -> None:
@@ -220,16 +220,18 @@ async def test_stop_leaves_no_process_and_devices_come_back(storage: Storage, ho
             await again.stop()
 
 
-async def test_the_daemon_serves_on_without_its_keeper(storage: Storage) -> None:
+async def test_a_killed_keeper_is_replaced(storage: Storage) -> None:
     daemon = await storage.daemon_pid()
-    os.kill(keeper := int(status_of(daemon, "PPid")), signal.SIGKILL)
-    for _ in range(500):
-        if int(status_of(daemon, "PPid")) != keeper:
-            break
-        await trio.sleep(0.01)
     async with new_device(storage, "disk") as fd:
-        assert os.pread(fd, 512, 0) == bytes(512)
-    assert await storage.daemon_pid() == daemon
+        os.pwrite(fd, b"a" * 512, 0)
+        os.kill(int(status_of(daemon, "PPid")), signal.SIGKILL)
+        for _ in range(2000):
+            if (successor := await storage.daemon_pid()) != daemon:
+                break
+            await trio.sleep(0.01)
+        assert int(status_of(successor, "PPid")) == daemon
+        os.kill(successor, signal.SIGKILL)
+        assert os.pread(fd, 512, 0) == b"a" * 512
 
 
 async def test_a_silent_daemon_is_unavailable_and_drops_the_abandoned_request(

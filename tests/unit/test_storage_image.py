@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from agentenv import errors, linux
-from agentenv.storage import layers, lsmt, protocol, upper
+from agentenv.storage import dead_space, layers, lsmt, protocol, upper
 from agentenv.storage.devices import Device, Devices
 from agentenv.storage.stacks import Stacks
 
@@ -24,7 +24,7 @@ SIZE = MIB // 4
 def load(home: Path) -> Devices:
     for name in ("devices", "layers"):
         (home / name).mkdir(parents=True, exist_ok=True)
-    return Devices(home / "devices", Stacks(home / "layers", os.close))
+    return Devices(home / "devices", Stacks(home / "layers", lambda job: job()))
 
 
 def open_disk(home: Path, size: int = SIZE, upper_bytes_max: int | None = None) -> Device:
@@ -55,8 +55,8 @@ def allocated_bytes(home: Path) -> int:
 
 @pytest.mark.parametrize("seed", range(8))
 def test_an_image_equals_a_byte_array(seed: int, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(upper, "DEAD_BYTES_KEPT", 16384)
-    monkeypatch.setattr(upper, "PUNCH_BYTES_MAX", 8192)
+    monkeypatch.setattr(dead_space, "DEAD_BYTES_KEPT", 16384)
+    monkeypatch.setattr(dead_space, "PUNCH_BYTES_MAX", 8192)
     monkeypatch.setattr(upper, "LOG_SPARE_BYTES", -4096)  # Rewrites the log every few records.
     rng, model, disk = random.Random(seed), bytearray(SIZE), open_disk(tmp_path)
     for step in range(600):
@@ -145,7 +145,7 @@ def test_rewriting_for_ever_takes_bounded_space(tmp_path: Path) -> None:
     disk = open_disk(tmp_path)
     for round_number in range(200):
         write(disk, bytes([round_number]) * SIZE)
-    assert allocated_bytes(tmp_path) < upper.DEAD_BYTES_KEPT + MIB
+    assert allocated_bytes(tmp_path) < dead_space.DEAD_BYTES_KEPT + MIB
     assert read(disk) == bytes([199]) * SIZE
 
 

@@ -1,0 +1,147 @@
+"""The block cache: a file for each chunk of a remote layer, uncompressed. Anyone reads it; only the fetcher writes.
+
+A file appears whole or not at all, and every piece of it ends in a CRC that also covers the file's name and the piece's
+place. So whatever happens to the directory, a read gives the right bytes or a miss.
+"""
+
+import contextlib
+import os
+import threading
+from collections import OrderedDict
+from pathlib import Path
+
+from isal.isal_zlib import crc32
+
+from agentenv.storage import files
+from agentenv.storage.lsmt import BLOCK_BYTES
+
+VERSION = 1
+CHUNK_BYTES = 256 << 10
+PIECE_BYTES = 32 << 10
+FREE_BYTES_KEPT = 1 << 30  # The cache shrinks rather than take the last of the disk from guests.
+FREE_SHARE_KEPT = 0.05  # The same, on a small disk.
+
+_CRC_BYTES = 4
+_STORED_PIECE_BYTES = PIECE_BYTES + _CRC_BYTES
+
+
+def directory_of(home: Path) -> Path:
+    return home / "remote-blocks"
+
+
+class Chunks:
+    """The cached chunks of one blob."""
+
+    def __init__(self, home: Path, key: str) -> None:
+        self._prefix = f"{directory_of(home)}/{key}.v{VERSION}."
+        self._seed = int(key[:8], 16)
+
+    def path(self, chunk: int) -> str:
+        return f"{self._prefix}{chunk}"
+
+    def read_into(self, buffer: memoryview, chunk: int, offset: int) -> bool:
+        """Fill `buffer` from `offset` in the chunk, or return False."""
+        first, skipped = divmod(offset, PIECE_BYTES)
+        pieces = -(-(skipped + len(buffer)) // PIECE_BYTES)
+        try:
+            fd = os.open(self.path(chunk), os.O_RDONLY)
+            try:
+                stored = memoryview(os.pread(fd, pieces * _STORED_PIECE_BYTES, first * _STORED_PIECE_BYTES))
+            finally:
+                os.close(fd)
+        except OSError:
+            return False
+        filled = 0
+        for number, start in enumerate(range(0, len(stored), _STORED_PIECE_BYTES), first):
+            piece = stored[start : start + _STORED_PIECE_BYTES]
+            if self._crc(piece[:-_CRC_BYTES], chunk, number) != piece[-_CRC_BYTES:]:
+                return False
+            wanted = piece[skipped:-_CRC_BYTES][: len(buffer) - filled]
+            buffer[filled : filled + len(wanted)] = wanted
+            filled, skipped = filled + len(wanted), 0
+        return filled == len(buffer)
+
+    def encode(self, chunk: int, data: bytes) -> bytes:
+        parts: list[bytes | memoryview] = []
+        for number, start in enumerate(range(0, len(data), PIECE_BYTES)):
+            piece = memoryview(data)[start : start + PIECE_BYTES]
+            parts += (piece, self._crc(piece, chunk, number))
+        return b"".join(parts)
+
+    def _crc(self, piece: memoryview, chunk: int, number: int) -> bytes:
+        seed = (self._seed + chunk * (CHUNK_BYTES // PIECE_BYTES) + number) & 0xFFFFFFFF
+        return crc32(piece, seed).to_bytes(_CRC_BYTES, "little")
+
+
+class Cache:
+    """Stores chunks, and evicts others to stay within the bound. Every call blocks; threads may call at once.
+
+    The oldest goes first, unless its access time shows a read since it was last passed over. So readers report nothing.
+    """
+
+    def __init__(self, home: Path) -> None:
+        self.has_room = True
+        self._directory = directory_of(home)
+        self._lock = threading.Lock()
+        found = []
+        with contextlib.suppress(OSError), os.scandir(self._directory) as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError):
+                    found.append((entry.stat().st_mtime_ns, entry.path, _allocated(entry.stat().st_size)))
+        self._sizes = OrderedDict((path, size) for _, path, size in sorted(found))
+        self._bytes = sum(self._sizes.values())
+
+    def store(self, path: str, content: bytes, bytes_max: int) -> None:
+        """A chunk for which there is no room is dropped."""
+        size, scratch = _allocated(len(content)), f"{path}.tmp"
+        with self._lock:
+            self._remove(path)
+            try:
+                self._directory.mkdir(0o700, exist_ok=True)
+                disk = os.statvfs(self._directory)
+                kept = min(FREE_BYTES_KEPT, int(disk.f_blocks * disk.f_frsize * FREE_SHARE_KEPT))
+                room = min(bytes_max, self._bytes + disk.f_bavail * disk.f_frsize - kept) - size
+                self._shrink(room)
+                self.has_room = room >= 0
+                if self.has_room:
+                    with open(scratch, "wb", buffering=0) as file:
+                        files.write_all(file.fileno(), content, 0)
+                    os.rename(scratch, path)
+                    self._sizes[path] = size
+                    self._bytes += size
+            except OSError:
+                self.has_room = False
+                self._remove(scratch)
+
+    def shrink(self, bytes_max: int) -> None:
+        with self._lock:
+            self._shrink(bytes_max)
+
+    def _shrink(self, bytes_max: int) -> None:
+        reprieves = len(self._sizes)
+        while self._sizes and self._bytes > bytes_max:
+            oldest = next(iter(self._sizes))
+            if reprieves and _take_mark_of_use(oldest):
+                self._sizes.move_to_end(oldest)
+                reprieves -= 1
+            else:
+                self._remove(oldest)
+
+    def _remove(self, path: str) -> None:
+        self._bytes -= self._sizes.pop(path, 0)
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
+
+def _take_mark_of_use(path: str) -> bool:
+    try:
+        status = os.stat(path)
+        if was_read := status.st_atime_ns > status.st_mtime_ns:
+            os.utime(path)  # With equal times, `relatime` notes the next read.
+    except OSError:
+        return False
+    return was_read
+
+
+def _allocated(size: int) -> int:
+    return size + -size % BLOCK_BYTES

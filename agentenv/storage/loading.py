@@ -1,0 +1,227 @@
+"""The fetcher's work: bring chunks of remote layers into the cache, once however many ask, and read ahead."""
+
+import contextlib
+import itertools
+import os
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Generic, TypeVar, assert_never
+
+import msgspec
+import trio
+
+from agentenv import errors
+from agentenv.storage import blobs, fetching
+from agentenv.storage.cache import CHUNK_BYTES, Cache, Chunks
+from agentenv.storage.fetching import Blob
+from agentenv.storage.sources import Reader
+
+ATTEMPTS_ON_DAMAGE = 3
+READS_PER_BLOB_MAX = 16
+BACKGROUND_READS_MAX = 8  # For each prefetch or read-ahead, which leaves room for reads that somebody waits for.
+RUN_CHUNKS_MAX = 4  # Neighbours that are fetched in the background share a request.
+AHEAD_CHUNKS_MAX = 64
+STREAMS_MAX = 16  # Sequential readers that are told apart in one blob.
+BLOBS_OPEN_MAX = 1024
+JUMP_TABLES_BYTES_MAX = 512 << 20
+
+T = TypeVar("T")
+
+
+class _Shared(Generic[T]):
+    """The outcome of one attempt, for all who wait for it."""
+
+    def __init__(self) -> None:
+        self._over = trio.Event()
+        self._outcome: T | Exception
+
+    async def attempt(self, work: Callable[[], T], limiter: trio.CapacityLimiter) -> None:
+        for _ in range(ATTEMPTS_ON_DAMAGE):  # It may have been damaged on the way.
+            try:
+                self._outcome = await trio.to_thread.run_sync(work, limiter=limiter)
+            except Exception as error:
+                self._outcome = error
+            if not isinstance(self._outcome, errors.Damaged):
+                break
+        self._over.set()
+
+    async def result(self) -> T:
+        await self._over.wait()
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
+
+
+class _ReadAhead:
+    """Sees only misses. One within or just past what a stream has asked for continues that stream."""
+
+    def __init__(self) -> None:
+        self._streams: deque[range] = deque(maxlen=STREAMS_MAX)
+
+    def after(self, chunk: int, chunks_max: int) -> range:
+        """What to fetch next: half as much as the stream has had, so that at most a third is wasted."""
+        for stream in self._streams:
+            if max(stream.start, stream.stop - 2 * AHEAD_CHUNKS_MAX) <= chunk <= stream.stop:
+                self._streams.remove(stream)
+                break
+        else:
+            stream = range(chunk, chunk)
+        stop = max(stream.stop, chunk + 1 + min((chunk - stream.start) // 2, chunks_max))
+        self._streams.append(range(stream.start, stop))
+        return range(max(stream.stop, chunk + 1), stop)
+
+
+class _OpenBlob:
+    def __init__(self, home: Path, blob: Blob, reader: Reader, cache: Cache) -> None:
+        self.ahead = _ReadAhead()
+        self.memory_bytes = 0
+        self._reader, self._cache = reader, cache
+        self._read = partial(reader.read, blob)
+        self._size = blob.size
+        self._chunks = Chunks(home, blob.cache_key())
+        self._limiter = trio.CapacityLimiter(READS_PER_BLOB_MAX)
+        self._content: _Shared[blobs.Content] | None = None
+        self._loading: dict[int, _Shared[dict[int, bytes]]] = {}
+
+    async def read_stored(self, offset: int, size: int) -> bytes:
+        return await trio.to_thread.run_sync(self._read, offset, size, limiter=self._limiter)
+
+    async def content(self) -> blobs.Content:
+        if (opening := self._content) is None:
+            opening = self._content = _Shared()
+            await opening.attempt(partial(blobs.unwrap, self._read, self._size), self._limiter)
+            self._content = None  # A failure is not kept.
+            self.memory_bytes = (await opening.result()).memory_bytes
+            self._content = opening
+        return await opening.result()
+
+    async def load(self, chunk: int) -> bytes:
+        content = await self.content()
+        if chunk * CHUNK_BYTES >= content.size:
+            raise errors.Damaged("it ends where data should be")
+        while loading := self._loading.get(chunk):
+            with contextlib.suppress(errors.Damaged):  # The damage may be in a neighbour that was fetched with it.
+                return (await loading.result())[chunk]
+        cached = bytearray(min(CHUNK_BYTES, content.size - chunk * CHUNK_BYTES))
+        if self._chunks.read_into(memoryview(cached), chunk, 0):  # It has come since the asker looked.
+            return bytes(cached)
+        return (await self._fetch(content, [chunk]))[chunk]
+
+    async def load_missing(self, run: list[int]) -> None:
+        content = await self.content()
+        if missing := [chunk for chunk in run if chunk * CHUNK_BYTES < content.size and self._lacks(chunk)]:
+            await self._fetch(content, missing)
+
+    def _lacks(self, chunk: int) -> bool:
+        return chunk not in self._loading and not os.path.exists(self._chunks.path(chunk))
+
+    async def _fetch(self, content: blobs.Content, run: list[int]) -> dict[int, bytes]:
+        def work() -> dict[int, bytes]:
+            loaded: dict[int, bytes] = {}
+            for neighbours in _runs(run):
+                start = neighbours[0] * CHUNK_BYTES
+                data = content.read(start, min(len(neighbours) * CHUNK_BYTES, content.size - start))
+                loaded |= {chunk: data[n * CHUNK_BYTES : (n + 1) * CHUNK_BYTES] for n, chunk in enumerate(neighbours)}
+            bytes_max = self._reader.settings().cache_bytes_max
+            for chunk, each in loaded.items():
+                self._cache.store(self._chunks.path(chunk), self._chunks.encode(chunk, each), bytes_max)
+            return loaded
+
+        loading = _Shared[dict[int, bytes]]()
+        self._loading.update(dict.fromkeys(run, loading))
+        await loading.attempt(work, self._limiter)
+        for chunk in run:
+            del self._loading[chunk]
+        return await loading.result()
+
+
+class Loader:
+    def __init__(self, home: Path, reader: Reader, nursery: trio.Nursery) -> None:
+        self._home, self._reader, self._nursery = home, reader, nursery
+        self._cache = Cache(home)
+        self._blobs: OrderedDict[Blob, _OpenBlob] = OrderedDict()  # Least lately used first.
+        self._decoder = msgspec.json.Decoder(fetching.Request)
+
+    async def answer(self, stream: trio.SocketStream) -> None:
+        with contextlib.suppress(trio.BrokenResourceError):
+            line = b""
+            while not line.endswith(b"\n"):
+                line += (received := await stream.receive_some())
+                if not received or len(line) > fetching.REQUEST_BYTES_MAX:
+                    return
+            await stream.send_all(fetching.encode_reply(await self._outcome(line)))
+
+    async def _outcome(self, line: bytes) -> bytes | errors.AgentEnvError:
+        try:
+            return await self._carry_out(self._decoder.decode(line))
+        except errors.AgentEnvError as error:
+            return error
+        except Exception as error:  # Its text could quote a secret.
+            return errors.AgentEnvError(f"the fetcher failed with {type(error).__name__}")
+
+    async def _carry_out(self, request: fetching.Request) -> bytes:
+        match request:
+            case fetching.Measure(blob):
+                return str((await self._open(blob).content()).size).encode()
+            case fetching.Load(blob, chunk):
+                opened = self._open(blob)
+                if ahead := opened.ahead.after(chunk, min(AHEAD_CHUNKS_MAX, self._room_chunks() // 8)):
+                    self._nursery.start_soon(self._in_background, [(blob, each) for each in ahead])
+                return await opened.load(chunk)
+            case fetching.ReadStored(blob, offset, size):
+                return await self._open(blob).read_stored(offset, size)
+            case fetching.Prefetch(named, chunks):
+                await trio.to_thread.run_sync(self._cache.shrink, self._reader.settings().cache_bytes_max)
+                wanted = chunks[: self._room_chunks() // 2]  # More would evict its own beginning.
+                self._nursery.start_soon(self._in_background, [(named[place], chunk) for place, chunk in wanted])
+                return b""
+            case _:
+                assert_never(request)
+
+    def _room_chunks(self) -> int:
+        return self._reader.settings().cache_bytes_max // CHUNK_BYTES if self._cache.has_room else 0
+
+    def _open(self, blob: Blob) -> _OpenBlob:
+        if blob not in self._blobs:
+            memory_bytes = sum(each.memory_bytes for each in self._blobs.values())
+            while len(self._blobs) >= BLOBS_OPEN_MAX or memory_bytes > JUMP_TABLES_BYTES_MAX:
+                memory_bytes -= self._blobs.popitem(last=False)[1].memory_bytes
+            self._blobs[blob] = _OpenBlob(self._home, blob, self._reader, self._cache)
+        self._blobs.move_to_end(blob)
+        return self._blobs[blob]
+
+    async def _in_background(self, chunks: list[tuple[Blob, int]]) -> None:
+        """Give up at a failure: whoever needs a chunk will ask for it, and hear of that."""
+        groups = itertools.groupby(chunks, key=lambda each: each[0])
+        runs = deque((blob, run) for blob, group in groups for run in _runs(chunk for _, chunk in group))
+
+        async def work() -> None:
+            while runs:
+                blob, run = runs.popleft()
+                try:
+                    await self._open(blob).load_missing(run)
+                except Exception:
+                    runs.clear()
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(min(BACKGROUND_READS_MAX, len(runs))):
+                nursery.start_soon(work)
+
+
+async def serve(home: Path, reader: Reader, listener: int) -> None:
+    async with trio.open_nursery() as nursery:
+        listening = trio.SocketListener(trio.socket.socket(fileno=listener))
+        await trio.serve_listeners(Loader(home, reader, nursery).answer, [listening])
+
+
+def _runs(chunks: Iterable[int]) -> Iterator[list[int]]:
+    run: list[int] = []
+    for chunk in chunks:
+        if run and (chunk != run[-1] + 1 or len(run) == RUN_CHUNKS_MAX):
+            yield run
+            run = []
+        run.append(chunk)
+    if run:
+        yield run
