@@ -19,7 +19,7 @@ from agentenv import errors
 from agentenv.images.credentials import Credentials
 from agentenv.images.hosts import Hosts
 from agentenv.images.reference import Reference, registry_named
-from agentenv.images.registry import Repository
+from agentenv.images.registry import Documents, Repository
 from agentenv.images.settings import ResolverConfig
 from agentenv.storage import keeper, loading
 from agentenv.storage.fetching import InRegistry
@@ -40,6 +40,7 @@ class Session(Repository):
             Hosts(set(map(registry_named, sources.insecure_registries)), self.closing),
             ResolverConfig(docker_config=sources.docker_config),
             Credentials(login.username, login.password) if login else None,
+            Documents(),
         )
 
     async def read_range(self, digest: str, offset: int, size: int) -> bytes:

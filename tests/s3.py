@@ -65,6 +65,8 @@ def running_s3():
         directory = Path(name)
         identity = {"name": "test", "credentials": [{"accessKey": KEY_ID, "secretKey": SECRET}], "actions": ["Admin"]}
         (directory / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        # After the first volume, it makes none for its first 15 s, and an upload would wait for them all.
+        (directory / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
         options = ports | {
             "dir": ".",
             "ip": "127.0.0.1",
