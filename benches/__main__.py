@@ -7,11 +7,11 @@ import platform
 import re
 from pathlib import Path
 
-from benches import gvisor, main_job
+from benches import api, builds, gvisor, images, main_job, network, traffic
 from tests.prepared import ROOT, download
 from tests.running_server import enter_closed_network
 
-SUITES = {"main": main_job.measure}
+SUITES = {"main": main_job, "api": api, "traffic": traffic, "network": network, "images": images, "builds": builds}
 
 
 def table(heading, rows):
@@ -26,7 +26,7 @@ def show(name, result):
         table(["Case", "Median, ms", "p95, ms", "Rounds"], [[case, *each.values()] for case, each in times.items()])
     if targets := result.get("targets"):
         table(["Case", "Kind", "Ours, ms", "Bound, ms", "Rule", "Met"], [each.values() for each in targets])
-    table(["Figure", "Value"], result["figures"].items())
+    table(["Figure", "Value"], [(name, round(value, 2)) for name, value in result["figures"].items()])
 
 
 def main():
@@ -48,7 +48,7 @@ def main():
     print(results["host"], end="\n\n")
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     for name in arguments.suites or SUITES:
-        results[name] = SUITES[name](arguments.rounds)
+        results[name] = SUITES[name].measure(arguments.rounds)
         show(name, results[name])
         arguments.json.write_text(json.dumps(results, indent=2) + "\n")
 

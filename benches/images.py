@@ -1,7 +1,6 @@
-"""Time converting images beside `umoci unpack`, with no VM. As root: `python -m benches.images [MIB FILES]`."""
+"""Time converting images beside `umoci unpack`, with no VM."""
 
 import random
-import sys
 import tarfile
 import tempfile
 import time
@@ -14,7 +13,6 @@ from agentenv.vmm.debian import run
 from tests.images_alone import images_alone
 from tests.prepared import CACHE
 from tests.registry import TAG, derived, member, running_registry
-from tests.running_server import enter_closed_network
 
 FILES_PER_DIRECTORY = 50
 LOWER_LAYERS = 4
@@ -46,7 +44,7 @@ async def time_pulls(home: Path, references: dict[str, str]) -> dict[str, float]
     return figures
 
 
-def measure(size_mib: int = 1024, files: int = 100_000) -> dict[str, float]:
+def measure(_rounds, size_mib=1024, files=100_000):
     """Ours include the download and the sync to disk, and umoci's do not. The second image adds a hundredth."""
     with tempfile.TemporaryDirectory(dir=CACHE) as name, running_registry() as registry:
         scratch, share = Path(name), ((size_mib << 20) // LOWER_LAYERS, files // LOWER_LAYERS)
@@ -64,10 +62,5 @@ def measure(size_mib: int = 1024, files: int = 100_000) -> dict[str, float]:
         began = time.perf_counter()
         run("umoci", "unpack", "--image", f"{first}:{TAG}", scratch / "bundle")
         umoci_seconds = time.perf_counter() - began
-    return figures | {"umoci_seconds": umoci_seconds, "ratio_to_umoci": figures["first_image_seconds"] / umoci_seconds}
-
-
-if __name__ == "__main__":
-    enter_closed_network()
-    for figure, value in measure(*map(int, sys.argv[1:])).items():
-        print(f"{figure:32} {value:.3g}")
+    ratio = figures["first_image_seconds"] / umoci_seconds
+    return {"figures": figures | {"umoci_seconds": umoci_seconds, "ratio_to_umoci": ratio}}

@@ -1,12 +1,8 @@
-"""Time network policy through a real server, or with `engine` on its own, with no VM.
-
-As root: `python -m benches.network [engine]`.
-"""
+"""Network policy through a real server. A guest is too slow to show what rules cost a transfer, so that has no VM."""
 
 import os
 import socket
 import statistics
-import sys
 import tempfile
 import threading
 import time
@@ -27,20 +23,15 @@ from agentenv.net.slot import (
     PREFIX_LENGTH,
     TAP_NAME,
     Slot,
-    adopt_slot,
     inside,
     new_namespace,
 )
 from tests.internet import GOOD, Internet, configure_guest_link, ip, open_internet
-from tests.prepared import download
-from tests.running_server import Server, enter_closed_network, running_server
-from tests.vmm_processes import vmm_pid
+from tests.running_server import Server, running_server
 
 SLOTS = 50
-ROUNDS = 9
 TRANSFERS = 41
 TRANSFER_BYTES = 64 << 20
-GUEST_TRANSFER_BYTES = 32 << 20
 SINK_PORT = 9
 ONLY_NAT = """flush ruleset
 table ip nat { chain out { type nat hook postrouting priority srcnat; masquerade; }; }"""
@@ -51,21 +42,22 @@ def policy_of(rules: int) -> Policy:
     return Policy(deny_out=tuple(f"198.18.{number // 100}.{number % 100 * 2}" for number in range(rules)))
 
 
-# Through a server
-
-
-def measure(server: Server, *, rounds: int = 15, at_once: int = SLOTS) -> dict[str, float]:
-    """Medians, unless a name says otherwise. The server and this process share a namespace with no way out."""
-    figures = creates(server, rounds)
-    with (
-        tempfile.TemporaryDirectory() as directory,
-        open_internet(Path(directory)),
-        Sandbox.create(timeout=3600) as one,
-        Sandbox.create(timeout=3600) as other,
-    ):
-        server.wait_for_pools()
-        figures |= updates(server, one, other, rounds) | throughput(server, one, other, rounds)
-    return figures | burst(server, at_once)
+def measure(rounds):
+    """Medians, unless a name says otherwise."""
+    with running_server() as server:
+        figures = creates(server, rounds)
+        with (
+            tempfile.TemporaryDirectory() as directory,
+            open_internet(Path(directory)),
+            Sandbox.create(timeout=3600) as one,
+            Sandbox.create(timeout=3600) as other,
+        ):
+            server.wait_for_pools()
+            figures |= updates(server, one, other, rounds)
+        figures |= burst(server, SLOTS)
+    with tempfile.TemporaryDirectory() as directory:
+        figures |= trio.run(throughput, Path(directory))
+    return {"figures": figures}
 
 
 def rules_json(rules: int) -> dict[str, object]:
@@ -137,16 +129,6 @@ def updates(server: Server, updated: Sandbox, other: Sandbox, rounds: int) -> di
     }
 
 
-def throughput(server: Server, filtered: Sandbox, unfiltered: Sandbox, rounds: int) -> dict[str, float]:
-    update(server, filtered, 1000)
-    with closing(adopt_slot(vmm_pid(server, unfiltered))) as slot:  # Even the default policy filters.
-        nftables.load(ONLY_NAT, slot.net_fd)
-    curl = f"curl -sSf -o /dev/null -w '%{{speed_download}}' {GOOD}/bytes/{GUEST_TRANSFER_BYTES}"
-    speeds = [[float(each.commands.run(curl).stdout) / 1e6 for each in (filtered, unfiltered)] for _ in range(rounds)]
-    names = "download with 1000 address rules, MB/s", "download with NAT only, MB/s"
-    return dict(zip(names, map(statistics.median, zip(*speeds, strict=True)), strict=True))
-
-
 def burst(server: Server, count: int) -> dict[str, float]:
     made: list[str] = []
     server.wait_for_pools()
@@ -158,59 +140,6 @@ def burst(server: Server, count: int) -> dict[str, float]:
         f"{count} creates at once with 20 rules, all done, ms": total,
         "/health meanwhile at worst, ms": max(health),
     }
-
-
-# The engine alone
-
-
-async def watch_stalls(stalls: list[float]) -> None:
-    while True:
-        started = time.perf_counter()
-        await trio.sleep(0.001)
-        stalls.append(time.perf_counter() - started - 0.001)
-
-
-def report(what: str, seconds: list[float]) -> None:
-    print(f"{what}: median {statistics.median(seconds) * 1000:.2f} ms, worst {max(seconds) * 1000:.2f} ms")
-
-
-async def create_at_once(network: Network, stack: ExitStack) -> list[Slot]:
-    slots: list[Slot] = []
-    stalls: list[float] = []
-
-    async def create() -> None:
-        slots.append(stack.enter_context(closing(await network.create_slot())))
-        if len(slots) == SLOTS:
-            nursery.cancel_scope.cancel()
-
-    started = time.perf_counter()
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(watch_stalls, stalls)
-        for _ in range(SLOTS):
-            nursery.start_soon(create)
-    print(f"{SLOTS} slots at once: {(time.perf_counter() - started) * 1000:.0f} ms")
-    report("  event loop delay meanwhile", stalls)
-    return slots
-
-
-async def time_policies(network: Network, slots: list[Slot]) -> None:
-    for rules in (0, 20, 1000):
-        serves, updates, stalls = [], [], []
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(watch_stalls, stalls)
-            for _ in range(ROUNDS):
-                first, second = policy_of(rules), policy_of(rules + 1)
-                started = time.perf_counter()
-                egress = await nursery.start(network.serve, slots.pop(), first, {}.get)
-                served = time.perf_counter()
-                await egress.update(second)
-                serves.append(served - started)
-                updates.append(time.perf_counter() - served)
-                await trio.sleep(0.05)
-            nursery.cancel_scope.cancel()
-        report(f"serve with {rules} rules", serves)
-        report("  update", updates)
-        report("  event loop delay meanwhile", stalls)
 
 
 def wire_guest(slot: Slot, stack: ExitStack) -> int:
@@ -247,7 +176,18 @@ def upload(guest: int, sink: socket.socket, greeting: bytes) -> float:
     return TRANSFER_BYTES / 1e6 / (time.perf_counter() - started)
 
 
-async def time_throughput(network: Network, internet: Internet, slots: list[Slot], stack: ExitStack) -> None:
+async def throughput(home: Path) -> dict[str, float]:
+    with open_internet(home) as internet, ExitStack() as stack:
+        async with open_network(home, internet.config()) as network:
+            slots = [stack.enter_context(closing(await network.create_slot())) for _ in range(3)]
+            speeds = await transfers(network, internet, slots, stack)
+            await network.remove()
+    return {f"throughput, {case}, MB/s": statistics.median(values) for case, values in speeds.items()}
+
+
+async def transfers(
+    network: Network, internet: Internet, slots: list[Slot], stack: ExitStack
+) -> dict[str, list[float]]:
     cases = {
         "NAT only": Policy(),
         "1000 address rules": policy_of(1000),
@@ -266,25 +206,4 @@ async def time_throughput(network: Network, internet: Internet, slots: list[Slot
             for case, guest in guests.items():
                 speeds[case].append(await trio.to_thread.run_sync(upload, guest, sink, greeting))
         nursery.cancel_scope.cancel()
-    for case, values in speeds.items():
-        print(f"throughput, {case}: median {statistics.median(values):.0f} MB/s")
-
-
-async def time_engine(home: Path) -> None:
-    with open_internet(home) as internet, ExitStack() as stack:
-        async with open_network(home, internet.config()) as network:
-            slots = await create_at_once(network, stack)
-            await time_policies(network, slots)
-            await time_throughput(network, internet, slots, stack)
-
-
-if __name__ == "__main__":
-    download()
-    enter_closed_network()
-    if sys.argv[1:] == ["engine"]:
-        with tempfile.TemporaryDirectory() as directory:
-            trio.run(time_engine, Path(directory))
-    else:
-        with running_server() as server:
-            for name, figure in measure(server).items():
-                print(f"{name}: {figure:.1f}")
+    return speeds

@@ -1,12 +1,8 @@
-"""Time sandbox traffic through a real server, against the raw channel of a bare guest.
-
-As root: `python -m benches.traffic [memory] [latency] [bulk] [neighbour]`.
-"""
+"""Sandbox traffic through a real server, beside the raw channel of a bare guest."""
 
 import http.client
 import os
 import statistics
-import sys
 import threading
 import time
 import zlib
@@ -21,8 +17,7 @@ from e2b import Sandbox
 from agentenv.guest import wire
 from tests.bare_vm import bare_vm
 from tests.envd_client import STREAMING, Envd, bash, frame
-from tests.prepared import download
-from tests.running_server import enter_closed_network, running_server
+from tests.running_server import running_server
 
 COMMANDS = 200
 ROUNDS = 3
@@ -101,17 +96,19 @@ def medians(rounds, *jobs):
 
 def latency(client, raw, **_):
     ours, theirs = medians(COMMANDS, partial(client.run, "true"), partial(raw, raw_run, "true"))
-    print(f"command: {ours * 1000:.1f} ms, raw channel {theirs * 1000:.1f} ms")
+    return {"command, ms": ours * 1000, "command on the raw channel, ms": theirs * 1000}
 
 
 def bulk(client, raw, **_):
+    figures = {}
     for name, jobs in {
         "upload": (lambda: client.upload([MIB] * BULK_MIB), partial(raw, raw_upload)),
         "download": (client.download, partial(raw, raw_download)),
         "stdout": (partial(client.run, f"cat {FILE}"), partial(raw, raw_run, f"cat {FILE}", 3)),
     }.items():
         ours, theirs = medians(ROUNDS, *jobs)
-        print(f"{name}: {BULK_MIB / ours:.0f} MiB/s, raw channel {BULK_MIB / theirs:.0f} MiB/s")
+        figures |= {f"{name}, MiB/s": BULK_MIB / ours, f"{name} on the raw channel, MiB/s": BULK_MIB / theirs}
+    return figures
 
 
 def neighbour(server, client, **_):
@@ -130,7 +127,8 @@ def neighbour(server, client, **_):
         times = []
         while uploading.is_alive():
             times.append(seconds(command))
-    print(f"command: {alone * 1000:.1f} ms alone, {statistics.median(times) * 1000:.1f} ms beside a busy sandbox")
+    beside = f"command beside {STREAMS} streams and an upload, ms"
+    return {"command alone, ms": alone * 1000, beside: statistics.median(times) * 1000}
 
 
 def memory(server, client, **_):
@@ -143,13 +141,11 @@ def memory(server, client, **_):
     client.upload([MIB] * 1024)
     client.download()
     client.upload([zlib.compress(bytes(64 << 20), wbits=31)] * 16, "gzip")
-    print(f"1 GiB up, down and up from gzip: the server's peak memory grew by {peak_mib() - before:.1f} MiB")
+    return {"growth of the server's memory over 1 GiB up, down and up from gzip, MiB": peak_mib() - before}
 
 
-def main():
-    download()
-    enter_closed_network()
-    parts = {part.__name__: part for part in (memory, latency, bulk, neighbour)}  # A grown heap would hide growth.
+def measure(_rounds):
+    figures = {}
     with (
         running_server() as server,
         Sandbox.create(timeout=3600) as sandbox,
@@ -158,9 +154,6 @@ def main():
     ):
         server.wait_for_pools()
         client = Client(server, sandbox)
-        for name in sys.argv[1:] or parts:
-            parts[name](server=server, client=client, raw=lambda job, *rest: portal.call(job, vm.channel, *rest))
-
-
-if __name__ == "__main__":
-    main()
+        for part in (memory, latency, bulk, neighbour):  # Memory first: a grown heap would hide growth.
+            figures |= part(server=server, client=client, raw=lambda job, *rest: portal.call(job, vm.channel, *rest))
+    return {"figures": figures}
