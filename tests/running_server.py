@@ -78,7 +78,9 @@ class Server:
         }
         command = [sys.executable, "-m", "agentenv.server", "--config", self.home / "aenv.toml"]
         with (self.home / "server.log").open("a") as log:
-            self.process = subprocess.Popen(command, cwd=ROOT, env=os.environ | variables, stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                command, cwd=ROOT, env=os.environ | variables, stdout=log, stderr=log, start_new_session=True
+            )
         eventually(self._is_healthy, 300)
 
     def kill(self, how=signal.SIGKILL):

@@ -196,7 +196,7 @@ def test_after_all_sandboxes_are_killed_nothing_is_left_over(own_server):
             return True
         return False
 
-    eventually(back_to_the_start, 120)
+    eventually(back_to_the_start, 60)
     links = before["links"]
     assert server.kill(signal.SIGTERM) == 0
     assert (server.processes(), cgroups_of(server)) == ({}, [])
