@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from agentenv.guest import files, wire
-from agentenv.guest.cgroups import Cgroups
+from agentenv.guest.cgroups import USER, Cgroups, mount_cgroups
 from agentenv.guest.drives import mount_drives
 from agentenv.guest.entries import describe
 from agentenv.guest.failures import DONE, Refused, Reply, failure
@@ -19,6 +19,7 @@ from agentenv.guest.handles import Handle, Handles
 from agentenv.guest.link import Link
 from agentenv.guest.loop import Loop
 from agentenv.guest.machine import Machine, memory_bytes
+from agentenv.guest.memory_file import overwrite
 from agentenv.guest.network import Hostname, install_name_files
 from agentenv.guest.ports import Connection
 from agentenv.guest.processes import Follower, Process, Processes
@@ -50,13 +51,14 @@ class Agent:
         self._machine = Machine()
         self._users = Users()
         reaper, available_bytes = Reaper(loop), memory_bytes()["MemAvailable"]
+        root_cgroup = mount_cgroups()
 
         def sandbox(cgroup: str, hosts: int, published: int) -> _Sandbox:
-            processes = Processes(loop, reaper, Cgroups(loop, cgroup, available_bytes))
+            processes = Processes(loop, reaper, Cgroups(loop, root_cgroup, cgroup, available_bytes))
             return _Sandbox(processes, Hostname(hosts), Handles(), _FIRST_IDENTITY, published)
 
         self._sandbox = self._real = sandbox(
-            "user", install_name_files(), os.open(ENV_FILE, os.O_WRONLY | os.O_CREAT, 0o644)
+            USER, install_name_files(), os.open(ENV_FILE, os.O_WRONLY | os.O_CREAT, 0o644)
         )
         self._stand_in = sandbox("warm-up", os.memfd_create("hosts"), os.memfd_create("env"))
         self._real.hostname.set(_FIRST_IDENTITY.hostname)
@@ -111,7 +113,7 @@ class Agent:
             mount_drives(identity.mounts)
         if identity.trusted_ca:
             sandbox.identity = replace(identity, env=trust(identity.trusted_ca) | identity.env)
-        os.ftruncate(sandbox.published, os.pwrite(sandbox.published, msgspec.json.encode(sandbox.identity.env), 0))
+        overwrite(sandbox.published, msgspec.json.encode(sandbox.identity.env))
 
     def _warm_up(self, _: wire.WarmUp, reply: Reply) -> None:
         """Other requests wait meanwhile, so none of them sees the stand-in."""

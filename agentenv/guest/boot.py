@@ -10,10 +10,11 @@ import time
 from pathlib import Path
 
 from agentenv import linux
-from agentenv.guest import network, wire
+from agentenv.guest import login, modules, network, wire
+from agentenv.guest.failures import report
+from agentenv.guest.tools import TOOLS, busybox
 
 USER_DRIVE = "/dev/vdb"
-TOOLS = "/run/agentenv"
 DESCRIPTORS_MAX = (65536, 1024 * 1024)  # Soft and hard. Some programs loop over the soft one.
 SYSCTLS = {
     "vm/overcommit_memory": "1",
@@ -31,12 +32,10 @@ _PLAIN = linux.MS_NOSUID | linux.MS_NODEV
 _MOUNTS = (
     ("proc", "/proc", _PLAIN | linux.MS_NOEXEC, ""),
     ("sysfs", "/sys", _PLAIN | linux.MS_NOEXEC, ""),
-    ("cgroup2", "/sys/fs/cgroup", _PLAIN | linux.MS_NOEXEC, ""),
     ("devtmpfs", "/dev", linux.MS_NOSUID, "mode=755"),
     ("devpts", "/dev/pts", linux.MS_NOSUID | linux.MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"),
     ("tmpfs", "/dev/shm", _PLAIN, "mode=1777"),
     ("mqueue", "/dev/mqueue", _PLAIN | linux.MS_NOEXEC, ""),
-    ("tmpfs", "/run", _PLAIN, "mode=755"),
 )
 _DEVICE_LINKS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -51,12 +50,17 @@ def prepare_guest() -> None:
     network.bring_up(proc=f"{_NEW_ROOT}/proc")
     # From here on every path is the user's, and none of their code may be loaded into this process.
     sys.meta_path.clear()
-    os.mkdir(_NEW_ROOT + TOOLS)
+    os.makedirs(_NEW_ROOT + TOOLS, exist_ok=True)
     linux.pivot_root(_NEW_ROOT, _NEW_ROOT + TOOLS)
     os.chdir("/")
     for name, value in SYSCTLS.items():
         Path("/proc/sys", name).write_bytes(value.encode())
     resource.setrlimit(resource.RLIMIT_NOFILE, DESCRIPTORS_MAX)
+    for step in (modules.offer_modules, login.guard_path):
+        try:
+            step()
+        except OSError as error:  # A guest with a full disk must still boot.
+            report(error)
 
 
 def open_port() -> int:
@@ -88,6 +92,7 @@ def _mount_user_root() -> None:
     for kind, target, flags, options in _MOUNTS:
         os.makedirs(_NEW_ROOT + target, exist_ok=True)
         linux.mount(kind, _NEW_ROOT + target, kind, flags, options)
+    _mount_run()
     for name, suffix in _DEVICE_LINKS.items():
         if not os.path.lexists(link := f"{_NEW_ROOT}/dev/{name}"):
             os.symlink(f"/proc/self/fd{suffix}", link)
@@ -95,3 +100,15 @@ def _mount_user_root() -> None:
         if not os.path.lexists(_NEW_ROOT + shared):
             os.mkdir(_NEW_ROOT + shared)
             os.chmod(_NEW_ROOT + shared, 0o1777)
+
+
+def _mount_run() -> None:
+    """It is in memory, and starts as a copy of the image's, where servers expect their directories."""
+    os.makedirs(run := f"{_NEW_ROOT}/run", exist_ok=True)
+    os.chdir(run)  # This stays the image's directory when the mount has covered it.
+    linux.mount("tmpfs", run, "tmpfs", _PLAIN, "mode=755")
+    if os.listdir():
+        try:
+            busybox(f"cp -a . {run}")
+        except OSError as error:
+            report(error)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from select import EPOLLHUP, EPOLLIN
 
-from agentenv.guest import wire
+from agentenv.guest import login, wire
 from agentenv.guest.cgroups import Cgroup, Cgroups
 from agentenv.guest.failures import CLOSED, Refused, Reply
 from agentenv.guest.feeder import Feeder
@@ -237,6 +237,7 @@ class Processes:
         self.cgroups = cgroups
         self._reaper = reaper
         self._spawner = Spawner()
+        self._path_is_guarded = login.is_path_guarded()
         self._running: dict[Process, None] = {}  # Both are ordered sets, oldest first.
         self._ended: dict[Process, None] = {}
         self._output_cost = 0
@@ -250,7 +251,9 @@ class Processes:
         env = {"PATH": DEFAULT_PATH, "HOME": user.home, "USER": user.name, "LOGNAME": user.name}
         env |= identity.env
         env |= command.env
-        cwd = _working_directory(command.cwd or identity.workdir, user)
+        if self._path_is_guarded:
+            env[login.KEPT_PATH] = env["PATH"]
+        cwd = _working_directory(command.cwd, identity.workdir, user)
         cgroup = self.cgroups.take()
         try:
             child = self._spawner.spawn(request, user, env, cwd, cgroup.fd)
@@ -312,10 +315,12 @@ class Processes:
         return self.has_room()
 
 
-def _working_directory(wanted: str | None, user: User) -> str:
-    if not wanted:
+def _working_directory(asked: str | None, workdir: str | None, user: User) -> str:
+    if not (wanted := asked or workdir):
         return user.home if os.access(f"{user.home}/.", os.F_OK) else "/"  # Many accounts have no home.
     cwd = user.resolve(wanted)
     if not os.access(f"{cwd}/.", os.F_OK):
-        raise Refused("invalid_argument", f"cwd '{cwd}' does not exist or is not a directory")
+        if wanted != workdir or os.path.lexists(cwd):
+            raise Refused("invalid_argument", f"cwd '{cwd}' does not exist or is not a directory")
+        os.makedirs(cwd)  # An image may name one that it lacks, and Docker makes it.
     return cwd

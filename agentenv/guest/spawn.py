@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from agentenv.guest import wire
 from agentenv.guest.failures import Refused
+from agentenv.guest.tools import SHELL, TOOLS
 from agentenv.guest.users import User
 from agentenv.linux import libc
 
@@ -156,12 +157,16 @@ def _open_terminal(size: tuple[int, int], ours: list[int], theirs: list[int]) ->
 
 
 def _find_program(program: str, search_path: str) -> str:
-    if program == "/bin/bash" and not os.access(program, os.X_OK):
-        return "/bin/sh"
-    if "/" in program:
-        return program
+    if program == "/bin/bash" and not os.access(program, os.X_OK):  # E2B's clients ask for it whatever the image.
+        return _search("bash", search_path) or _search("sh", f"/bin:{search_path}") or TOOLS + SHELL
+    if found := program if "/" in program else _search(program, search_path):
+        return found
+    raise Refused("not_found", f"no program '{program}' is on the PATH")
+
+
+def _search(program: str, search_path: str) -> str | None:
     for directory in search_path.split(":"):
         candidate = f"{directory}/{program}"
         if os.access(candidate, os.X_OK) and os.path.isfile(candidate):
             return candidate
-    raise Refused("not_found", f"no program '{program}' is on the PATH")
+    return None

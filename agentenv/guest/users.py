@@ -28,8 +28,8 @@ class Accounts:
     """One version of /etc/passwd and /etc/group."""
 
     def __init__(self, passwd: str, group: str) -> None:
-        self._users = [row for row in _rows(passwd, 6) if _is_id(row[3])] or [["root", "", "0", "0", "", "/root"]]
-        self._groups = _rows(group, 4) or [["root", "", "0", ""]]
+        self._users = [row for row in _rows(passwd, 6) if _is_id(row[3])] + [["root", "", "0", "0", "", "/root"]]
+        self._groups = [*_rows(group, 4), ["root", "", "0", ""]]
         self._user_names = {int(row[2]): printable(row[0]) for row in reversed(self._users)}
         self._group_names = {int(row[2]): printable(row[0]) for row in reversed(self._groups)}
         self._found: dict[str, User] = {}
@@ -41,7 +41,10 @@ class Accounts:
         return self._group_names.get(gid) or str(gid)
 
     def find(self, who: str) -> User:
-        """`who` is `user` or `user:group`, each a name or a number. As in Docker, a number needs no account."""
+        """`who` is `user` or `user:group`, each a name or a number.
+
+        As in Docker, a number needs no account and then has group 0, and a group that is given is the only one.
+        """
         if who not in self._found:
             if len(self._found) >= _REMEMBERED_MAX:
                 self._found.clear()
@@ -50,10 +53,10 @@ class Accounts:
 
     def _look_up(self, who: str) -> User:
         user, _, group = who.partition(":")
-        name, _, uid, gid, _, home = _row(self._users, user, "user", [user, "", user, user, "", "/"])[:6]
+        name, _, uid, gid, _, home = _row(self._users, user, "user", [user, "", user, "0", "", "/"])[:6]
         if group:
             gid = _row(self._groups, group, "group", [group, "", group, ""])[2]
-        memberships = {int(row[2]) for row in self._groups if name in row[3].split(",")}
+        memberships = {int(row[2]) for row in self._groups if not group and name in row[3].split(",")}
         return User(name, int(uid), int(gid), tuple(memberships | {int(gid)}), home or "/")
 
 

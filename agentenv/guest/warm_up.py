@@ -84,14 +84,14 @@ class Rehearsal:
 
 def _script(env: dict[str, str]) -> Script:
     last_pid = _LAST_PID.read_bytes()
-    shell, rounds = ("/bin/bash", _BASH_ROUNDS) if os.access("/bin/bash", os.X_OK) else ("/bin/sh", _SH_ROUNDS)
+    rounds = _BASH_ROUNDS if os.access("/bin/bash", os.X_OK) else _SH_ROUNDS
     # The sandbox's variables could name code of the user's, as BASH_ENV and LD_PRELOAD do.
     locale = {name: value for name, value in env.items() if name in ("LANG", "LC_ALL")}
     plain = wire.Identity(os.uname().nodename, locale, _NOBODY, "/")
     for args in rounds:
         yield wire.Quiesce()
         yield wire.Wake(time.time_ns(), os.urandom(32), plain, since_quiet=True)
-        answer = yield wire.Start(_HANDLE, wire.Command(shell, args, {}), None, deadline_ms=ROUND_MS_MAX)
+        answer = yield wire.Start(_HANDLE, wire.Command("/bin/bash", args, {}), None, deadline_ms=ROUND_MS_MAX)
         while isinstance(answer, wire.Following) or (isinstance(answer, wire.Output) and not answer.exit):
             answer = yield wire.ReadOutput(_HANDLE)
         yield wire.Close(_HANDLE, 0)

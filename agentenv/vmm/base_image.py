@@ -6,7 +6,7 @@ from agentenv.vmm import debian
 
 USER = "user"
 
-_PACKAGES = [
+PACKAGES = [
     "ca-certificates", "curl", "git", "iproute2", "less", "ncurses-base", "ncurses-bin", "ncurses-term", "netbase",
     "procps", "python-is-python3", "python3", "python3-pip", "python3-venv", "sudo",
 ]  # fmt: skip
@@ -21,7 +21,7 @@ _USER_PROFILE = """\
 if [ "${PS1-}" ] && [ "${BASH-}" ] && [ -f ~/.bashrc ]; then . ~/.bashrc; fi
 PATH="$HOME/.local/bin:$PATH"
 """
-_SCRIPT = f"""
+SCRIPT = f"""
 cat > /etc/profile <<'END'
 {_PROFILE}END
 tee /etc/skel/.profile /root/.profile <<'END'
@@ -34,7 +34,7 @@ chmod 440 /etc/sudoers.d/{USER}
 
 
 def base_tree(deps: Path) -> Path:
-    return debian.installed(deps, "base", _PACKAGES, _SCRIPT)
+    return debian.installed(deps, "base", PACKAGES, SCRIPT)
 
 
 def make_disk(tree: Path, image: Path, size_mib: int) -> None:

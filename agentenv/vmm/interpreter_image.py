@@ -38,7 +38,7 @@ def recipe() -> str:
 
 
 def tree(deps: Path) -> Path:
-    return debian.installed(deps, "interpreter", [*base_image._PACKAGES, *_PACKAGES], base_image._SCRIPT)
+    return debian.installed(deps, "interpreter", [*base_image.PACKAGES, *_PACKAGES], base_image.SCRIPT)
 
 
 async def install(channel: Channel) -> None:

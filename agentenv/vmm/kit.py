@@ -15,6 +15,8 @@ import structlog
 import agentenv
 from agentenv.files import creating, link_or_copy
 from agentenv.guest import wire
+from agentenv.guest.tools import BUSYBOX, MODPROBE, SHELL
+from agentenv.guest.tools import TOOLS as TOOLS_IN_GUEST
 from agentenv.vmm import debian
 from agentenv.vmm.debian import run
 
@@ -24,7 +26,7 @@ KERNEL, INITRD, TOOLS = "/vmlinux", "/initrd", "/tools.ext4"
 
 _VMM_PACKAGES = ["qemu-system-x86"]
 _KERNEL_PACKAGES = ["linux-image-cloud-amd64"]
-_TOOLS_PACKAGES = ["python3-minimal", "libpython3-stdlib", "python3-msgspec", "busybox-static", "e2fsprogs"]
+_TOOLS_PACKAGES = ["python3-minimal", "libpython3-stdlib", "python3-msgspec", "busybox-static", "e2fsprogs", "kmod"]
 _BOOT_MODULES = ["virtio_mmio", "virtio_blk", "failover", "net_failover", "virtio_net"]
 _UNUSED = shutil.ignore_patterns("doc", "man", "locale", "qemu-system-i386", "*-microvm", "dev", "var")
 _INIT = f"""#!/busybox sh
@@ -35,6 +37,12 @@ for module in {" ".join(_BOOT_MODULES)}; do /busybox insmod /$module.ko; done
 /busybox mount -t ext4 -o ro /dev/vda /tools
 /busybox mount --move /dev /tools/dev
 exec /busybox switch_root /tools /usr/bin/python3 -I -m agentenv.guest
+"""
+# The kernel runs this in the user's root, so it names its own loader, libraries and settings.
+_MODPROBE = f"""#!{TOOLS_IN_GUEST}{BUSYBOX} sh
+libraries={TOOLS_IN_GUEST}/usr/lib/x86_64-linux-gnu
+exec $libraries/ld-linux-x86-64.so.2 --library-path $libraries --argv0 modprobe {TOOLS_IN_GUEST}/usr/bin/kmod \\
+    --dirname {TOOLS_IN_GUEST} --config /dev/null "$@"
 """
 _SOURCE = Path(agentenv.__file__).parent
 
@@ -87,8 +95,6 @@ def _assemble(workspace: Path, deps: Path) -> Path:
     vmm, kernel, tools = download(deps)
     log.info("building the kit")
     (modules,) = (kernel / "usr/lib/modules").iterdir()
-    if not (modules / "modules.dep").exists():
-        run("chroot", kernel, "/usr/sbin/depmod", modules.name)
 
     root = _linked_tree(vmm, workspace / "root", mount_points=["dev", "proc"])
     (root / KERNEL[1:]).write_bytes(_elf_of(kernel / "boot" / f"vmlinuz-{modules.name}"))
@@ -132,6 +138,13 @@ def _initrd(tree: Path, tools: Path, modules: Path) -> bytes:
 def _make_tools_drive(tree: Path, tools: Path, modules: Path, drive: Path) -> None:
     _linked_tree(tools, tree, mount_points=["dev", "proc", "sys", "mnt"])
     shutil.copytree(modules, tree / "usr/lib/modules" / modules.name, symlinks=True, copy_function=link_or_copy)
+    run("chroot", tree, "/usr/sbin/depmod", modules.name)
+    shell, modprobe = tree / SHELL[1:], tree / MODPROBE[1:]
+    shell.parent.mkdir(parents=True)
+    shell.hardlink_to(tree / BUSYBOX[1:])
+    modprobe.write_text(_MODPROBE)
+    for path in (shell.parent.parent, shell.parent, modprobe):
+        path.chmod(0o755)
     for source in _agent_sources():
         target = tree / "usr/lib/python3/dist-packages/agentenv" / source.relative_to(_SOURCE)
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -27,9 +27,12 @@ STATE_BYTES_MAX = 4 * 1024 * 1024  # About 10 KB is usual.
 
 _KERNEL_ARGUMENTS = [
     "console=ttyS0 quiet loglevel=3 panic=-1 reboot=t pci=off i8042.noaux i8042.nokbd no_timer_check tsc=reliable",
-    "cryptomgr.notests audit=0 nowatchdog random.trust_cpu=on lsm=landlock",
+    # Not audit=0: with it the kernel would run modprobe for every audit socket that sudo opens.
+    "cryptomgr.notests nowatchdog random.trust_cpu=on lsm=landlock",
     # The walls are around the VM. Inside it, these only cost time.
-    "mitigations=off init_on_alloc=0 randomize_kstack_offset=off",
+    "mitigations=off init_on_alloc=0 randomize_kstack_offset=off hardened_usercopy=off",
+    # Pressure statistics are updated at every context switch, for each level of cgroups.
+    "psi=0",
     # A huge page makes a clone copy, and a snapshot hold, 2 MiB for one touched byte.
     "transparent_hugepage=madvise",
 ]

@@ -13,6 +13,7 @@ import trio
 from agentenv.guest import processes, wire
 from agentenv.vmm.channel import GuestError
 from tests.guest_driver import running_guest
+from tests.running_server import eventually
 
 MIB = 1024 * 1024
 
@@ -436,6 +437,24 @@ def test_a_quiet_agent_sends_nothing_and_frozen_time_does_not_count(guest):
     guest.call(wire.Close(watcher))
 
 
+def test_a_process_that_moves_to_the_top_of_the_cgroups_is_still_frozen(guest):
+    group = "/sys/fs/cgroup/runtime"
+    handle, pid = guest.start(f"mkdir {group}; echo 0 >{group}/cgroup.procs; echo moved; exec sleep 600", user="root")
+    guest.next_output(handle)
+    guest.quiesce()
+    guest.reconnect()  # The agent speaks again, but thaws nothing.
+
+    def is_frozen():
+        events, _ = guest.open(wire.OpenRead, f"{group}/cgroup.events", None, expected=wire.Entry)
+        return b"populated 1\nfrozen 1" in read_to_end(guest, events)
+
+    try:
+        eventually(is_frozen)
+    finally:
+        guest.wake()
+        guest.call(wire.Signal(pid, signal.SIGKILL))
+
+
 def test_wake_sets_the_clock_and_the_name_and_keeps_the_users_hosts(guest):
     guest.shell("echo 127.0.0.9 mine >>/etc/hosts", user="root")
     guest.call(wire.Wake(2 * 10**18, bytes(32), wire.Identity("a-longer-name", {}, "root", None)))
@@ -471,7 +490,7 @@ def test_an_agent_without_a_host_does_not_spin_even_with_answers_unsent(guest):
 
 def test_many_commands_leave_nothing_behind_in_the_agent(guest):
     def held():
-        return guest.shell("set -- /proc/1/fd/*; echo $#; set -- /sys/fs/cgroup/user/*/; echo $#", user="root").split()
+        return guest.shell("set -- /proc/1/fd/*; echo $#; set -- /sys/fs/cgroup/*/; echo $#", user="root").split()
 
     before = held()
     for number in range(24):

@@ -13,7 +13,8 @@ GROUP = "root:x:0:\nusers:x:100:\nwheel:x:10:bob,ann\nstaff:x:50:anna\n"
     ("who", "expected"),
     [
         ("ann", ("ann", 1000, 100, {100, 10}, "/home/ann")),
-        ("1000:staff", ("ann", 1000, 50, {50, 10}, "/home/ann")),
+        ("1000:staff", ("ann", 1000, 50, {50}, "/home/ann")),
+        ("7", ("7", 7, 0, {0}, "/")),
         ("7:8", ("7", 7, 8, {8}, "/")),
     ],
 )
@@ -36,6 +37,8 @@ def test_an_image_without_accounts_has_root_and_may_gain_more(tmp_path):
     assert users.accounts() is users.accounts()
     (tmp_path / "passwd").write_text(PASSWD)
     assert users.accounts().user_name(1000) == "ann"
+    (tmp_path / "passwd").write_text("app:x:7:7::/:\n")
+    assert users.accounts().find("root").uid == 0
 
 
 @pytest.mark.parametrize(
