@@ -117,16 +117,17 @@ WRITE_DISK_FOR_EVER = """
 import mmap, os, select
 fd = os.open("blocks", os.O_RDWR | os.O_CREAT | os.O_DIRECT)
 block, written = mmap.mmap(-1, 4096), 0
-print("writing")
 while not select.select([0], [], [], 0)[0]:
     block[:8] = written.to_bytes(8)
     os.pwrite(fd, block, written % 500 * 4096)
     written += 1
+    if written == 10:
+        print("writing")
 found = []
 for place in range(min(written, 500)):
     os.preadv(fd, [block], place * 4096)
     found.append(int.from_bytes(block[:8]))
-print(written > 0 and sorted(found) == list(range(written - len(found), written)))
+print(sorted(found) == list(range(written - len(found), written)))
 """
 
 
@@ -143,12 +144,13 @@ WRITE_MEMORY_FOR_EVER = """
 import array, select
 counters, rounds = array.array("q", bytes(24 << 20)), 0
 pages = range(0, len(counters), 512)
-print("counting")
 while not select.select([0], [], [], 0)[0]:
     for page in pages:
         counters[page] += 1
     rounds += 1
-print(rounds > 0 and {counters[page] for page in pages} == {rounds})
+    if rounds == 2:
+        print("counting")
+print({counters[page] for page in pages} == {rounds})
 """
 
 
@@ -222,6 +224,7 @@ while not select.select([0], [], [], 0)[0]:
     os.urandom(8)
     if os.uname().nodename != "{parent}" and not first_as_clone:
         first_as_clone = os.urandom(8).hex(), time.time()
+        open("sampled", "w").close()
 print(*first_as_clone)
 """
 
@@ -235,7 +238,7 @@ def test_6_the_first_thing_a_clone_sees_is_fresh_randomness_and_the_right_time(s
         time.sleep(2)
         before = time.time()
         clone = Sandbox.create(snapshot)
-        time.sleep(1)
+        eventually(lambda: clone.files.exists("sampled"))  # noqa: B023
         random_bytes, clock = verdict(clone, pid).split()
         assert before - 1 < float(clock) < time.time()
         drawn.add(random_bytes)
