@@ -3,11 +3,15 @@ PYTHON ?= python3
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
 BIN := .venv/bin
 PACKAGES := debian-archive-keyring e2fsprogs iproute2 mmdebstrap nftables python3-venv util-linux zstd
+TEST_PACKAGES := skopeo umoci $(if $(shell command -v npm),,npm)
 
-.PHONY: setup demo serve test test-unit bench lint types fmt lock
+.PHONY: setup setup-tests demo serve test test-unit bench lint types fmt lock
 
 setup: .venv/installed
 	@$(call install,$(PACKAGES))
+
+setup-tests: setup
+	@$(call install,$(TEST_PACKAGES))
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(call install,$(PACKAGES))
@@ -21,14 +25,14 @@ demo: setup
 serve: setup
 	$(SUDO) $(BIN)/aenv-server
 
-test: setup lint types
-	$(SUDO) $(BIN)/python -m tests.prepared
+test: setup-tests lint types
+	$(SUDO) $(BIN)/python -m tests.downloads
 	$(SUDO) $(BIN)/pytest
 
-test-unit: setup
+test-unit: setup-tests
 	$(SUDO) $(BIN)/pytest tests/unit
 
-bench: setup
+bench: setup-tests
 	$(SUDO) $(BIN)/python -m benches $(SUITES)
 
 lint: setup

@@ -16,6 +16,7 @@ import trio
 from agentenv.actors import stock
 from agentenv.actors.node import open_node
 from agentenv.actors.services import Services
+from agentenv.actors.uninstall import uninstall
 from agentenv.config import Config, load
 from agentenv.errors import AgentEnvError, Invalid
 from agentenv.http import listener, tls
@@ -28,10 +29,11 @@ log = structlog.get_logger()
 def main() -> None:
     parser = argparse.ArgumentParser(prog="aenv-server", description="Run microVM sandboxes behind the E2B API.")
     parser.add_argument("--config", type=Path, default=os.environ.get("AENV_CONFIG_PATH") or None, metavar="FILE")
-    parser.add_argument("--setup-only", action="store_true", help="build the kit and the base template, then exit")
+    parser.add_argument("--setup-only", action="store_true", help="build the kit and the stock templates, then exit")
     commands = parser.add_subparsers(dest="command", title="instead of serving")
     make_ca = commands.add_parser("make-ca", help="make a private CA and a wildcard certificate for the TLS port")
     make_ca.add_argument("domain", metavar="DOMAIN", help="such as sandboxes.example.com, with :PORT unless it is 443")
+    commands.add_parser("uninstall", help="end running sandboxes, and take all but the home off this host")
     arguments = parser.parse_args()
     _configure_logging()
     try:
@@ -41,6 +43,9 @@ def main() -> None:
             return
         if os.geteuid() != 0:
             raise Invalid("the server must run as root: it makes namespaces, cgroups and FUSE mounts")
+        if arguments.command == "uninstall":
+            uninstall(config)
+            return
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # VMMs inherit it. A core holds secrets or a guest's memory.

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 from benches import api, builds, gvisor, images, main_job, network, traffic
+from tests import registry
 from tests.prepared import ROOT, download
 from tests.running_server import enter_closed_network
 
@@ -38,6 +39,7 @@ def main():
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(unknown)}")
     download()
+    registry.download()
     gvisor.download()
     enter_closed_network()
 

@@ -5,18 +5,14 @@ import os
 import pytest
 from e2b import Sandbox
 
-from agentenv.vmm import interpreter_image
-from tests import clients
-from tests.prepared import DEPS, download
+from tests.downloads import download_all
 from tests.running_server import enter_closed_network, running_server
 
 
 def pytest_configure():
     if os.geteuid() != 0:
         raise pytest.UsageError("the tests make namespaces and run VMs, so they need root")
-    download()
-    interpreter_image.tree(DEPS)
-    clients.download()
+    download_all()
     enter_closed_network()
 
 

@@ -69,8 +69,3 @@ def download():
     with building("download"):
         kit.download(DEPS)
         base_image.base_tree(DEPS)
-
-
-if __name__ == "__main__":
-    download()
-    prepared_store()

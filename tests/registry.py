@@ -24,6 +24,17 @@ from tests.prepared import CACHE, DEPS, building
 from tests.running_server import eventually
 
 TAG = "latest"  # An image here is an OCI layout with this one tag.
+REGISTRY = DEPS / "docker-registry/usr/bin/docker-registry"
+
+
+def download():
+    """Unpacked, since installing Debian's package would start a registry that listens on the host."""
+    with building("registry"), tempfile.TemporaryDirectory() as directory:
+        if not REGISTRY.exists():
+            run("apt-get", "update", "-qq")
+            run("apt-get", "download", "docker-registry", cwd=directory)
+            with creating(REGISTRY.parents[2]) as scratch:
+                run("dpkg-deb", "--extract", *Path(directory).glob("*.deb"), scratch)
 
 
 class Registry:
@@ -66,7 +77,7 @@ def running_registry(address="127.0.0.1", tls=None, **config):
         }
         (directory / "config.yml").write_text(json.dumps(config))
         with (directory / "log").open("w") as log:
-            process = subprocess.Popen(["docker-registry", "serve", directory / "config.yml"], stdout=log, stderr=log)
+            process = subprocess.Popen([REGISTRY, "serve", directory / "config.yml"], stdout=log, stderr=log)
         try:
             eventually(answers)
             yield Registry(host, directory)

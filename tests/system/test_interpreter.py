@@ -173,7 +173,7 @@ def test_the_clients_timeout_is_a_hang_up(box):
 # The limit is lowered because filling the whole sandbox is slow under emulation.
 OUT_OF_MEMORY = """
 import os, pathlib
-group = pathlib.Path('/sys/fs/cgroup/user/small'); group.mkdir()
+group = pathlib.Path('/sys/fs/cgroup/small'); group.mkdir()
 (group / 'memory.max').write_text('20M'); (group / 'cgroup.procs').write_text('0')
 b'x' * 10**8
 """

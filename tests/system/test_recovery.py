@@ -15,6 +15,7 @@ import pytest
 from e2b import Sandbox
 
 from agentenv.actors.vm import host_name
+from agentenv.net.host import network_name
 from tests.running_server import eventually, running_server
 
 CHECK_DISK = "sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null; cmp data /dev/shm/data && echo whole"
@@ -161,7 +162,7 @@ def holdings(server):
         "mounts": [line for line in Path("/proc/self/mountinfo").read_text().splitlines() if str(home) in line],
         "namespaces": sum(target.startswith("net:") for target in descriptors),
         "handles": sum("pidfd" in target or "memfd" in target for target in descriptors),
-        "links": len(socket.if_nameindex()),
+        "links": len(links_of(server)),
         "cgroups": len(cgroups_of(server)),
         "layers": sorted(os.listdir(home / "layers")),
         "published": sorted(os.listdir(home / "snapshot-store/layers")),
@@ -169,6 +170,10 @@ def holdings(server):
         "sockets": len(os.listdir(home / "vms")),
         "actors": sorted(path.partition("-")[0] for path in actors(server) if "/layer-" not in path),
     }
+
+
+def links_of(server):
+    return [name for _, name in socket.if_nameindex() if name.startswith(network_name(server.home))]
 
 
 def cgroups_of(server):
@@ -197,10 +202,8 @@ def test_after_all_sandboxes_are_killed_nothing_is_left_over(own_server):
         return False
 
     eventually(back_to_the_start, 60)
-    links = before["links"]
     assert server.kill(signal.SIGTERM) == 0
-    assert (server.processes(), cgroups_of(server)) == ({}, [])
-    eventually(lambda: len(socket.if_nameindex()) < links)
+    assert (server.processes(), cgroups_of(server), links_of(server)) == ({}, [], [])
 
 
 def test_a_second_server_is_kept_out_of_a_home_in_use(server):
