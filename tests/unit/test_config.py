@@ -21,7 +21,7 @@ def keys_of(table):
 
 def test_the_shipped_file_states_every_key_with_its_default():
     assert load(SHIPPED, {}) == load(None, {}) == Config()
-    stated = set(re.findall(r"^(?:# )?(\w+) = ", SHIPPED.read_text(), re.MULTILINE))
+    stated = set(re.findall(r"^(?:# )?(?:\w+\.)?(\w+) = ", SHIPPED.read_text(), re.MULTILINE))
     assert keys_of(msgspec.to_builtins(Config())) - stated == set()
 
 
