@@ -222,6 +222,14 @@ def test_an_image_without_bash_or_accounts_gets_the_default_user(server, registr
         Template.build(Template().from_image(f"{registry.host}/absent"), "plain")
 
 
+def test_a_dockerfiles_path_holds_in_steps_although_the_profile_replaces_it(server, registry, tmp_path):
+    profile = b'export PATH=/bin\nfor script in /etc/profile.d/*.sh; do [ ! -r "$script" ] || . "$script"; done\n'
+    image = derived(busybox_image(), tmp_path / "image", [tar_of({"etc/profile": profile})])
+    dockerfile = f"FROM {registry.push(image, 'profiled')}\nENV PATH=/opt/venv/bin:$PATH\nRUN echo ran $PATH\n"
+    (path,) = executed(Template().from_dockerfile(dockerfile), "profiled")
+    assert path.startswith("/opt/venv/bin:/usr/local/sbin:")
+
+
 def test_uploads_need_their_own_url_and_must_be_archives(server):
     template_id, _ = register(server, "uploads")
     link = server.http.get(f"/templates/{template_id}/files/{'a' * 64}")
