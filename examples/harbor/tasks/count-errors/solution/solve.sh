@@ -1,0 +1,2 @@
+#!/bin/bash
+count-level ERROR "$SERVICE_LOG" > errors.txt

@@ -1,0 +1,3 @@
+#!/bin/bash
+if [ "$(curl --silent localhost:8000)" = ready ]
+then echo 1; else echo 0; fi > /logs/verifier/reward.txt
