@@ -57,7 +57,7 @@ class S3:
 
 @contextmanager
 def running_s3():
-    """With one empty bucket. Give each test its own `prefix`."""
+    """With one empty bucket. Give each test its own `prefix`. Uploads in its first 15 s wait for it to warm up."""
     assert WEED.exists(), "SeaweedFS is missing; run `python -m tests.s3`"
     with ExitStack() as probes:
         ports = {name: probes.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in _PORTS}
@@ -65,8 +65,6 @@ def running_s3():
         directory = Path(name)
         identity = {"name": "test", "credentials": [{"accessKey": KEY_ID, "secretKey": SECRET}], "actions": ["Admin"]}
         (directory / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        # After the first volume, it makes none for its first 15 s, and an upload would wait for them all.
-        (directory / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
         options = ports | {
             "dir": ".",
             "ip": "127.0.0.1",

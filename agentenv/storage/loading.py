@@ -47,6 +47,9 @@ class _Shared(Generic[T]):
                 break
         self._over.set()
 
+    def has_failed(self) -> bool:
+        return isinstance(self._outcome, Exception)
+
     async def result(self) -> T:
         await self._over.wait()
         if isinstance(self._outcome, Exception):
@@ -92,10 +95,11 @@ class _OpenBlob:
         if (opening := self._content) is None:
             opening = self._content = _Shared()
             await opening.attempt(partial(blobs.unwrap, self._read, self._size), self._limiter)
-            self._content = None  # A failure is not kept.
-            self.memory_bytes = (await opening.result()).memory_bytes
-            self._content = opening
-        return await opening.result()
+            if opening.has_failed():
+                self._content = None
+        content = await opening.result()
+        self.memory_bytes = content.memory_bytes
+        return content
 
     async def load(self, chunk: int) -> bytes:
         content = await self.content()

@@ -23,17 +23,15 @@ from agentenv.storage.cache import CHUNK_BYTES
 from agentenv.storage.fetching import InFile, InRegistry, InStore
 from agentenv.storage.settings import Login, RemoteBlocksConfig, Sources, open_store
 from tests import s3 as s3_server
-from tests.prepared import ROOT
+from tests.layer_formats import SAMPLES, needs_samples
 from tests.registry import running_registry
 from tests.remote_layers import blob_at, new_content, packed, running_front, running_node
 from tests.running_server import eventually
 
 MIB = 1 << 20
-SAMPLES = ROOT.parent / "shared/samples/overlaybd"
-needs_samples = pytest.mark.skipif(not SAMPLES.exists(), reason=f"overlaybd's sample layers are not at {SAMPLES}")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)  # It warms up during the first tests.
 def s3():
     with s3_server.running_s3() as s3:
         yield s3
@@ -291,11 +289,17 @@ def test_damage_from_the_source_is_fetched_again_or_is_an_io_error(node, front, 
         assert os.pread(fd, 4096, 3 * MIB) == content[3 * MIB :][:4096]
 
 
-def test_a_blob_that_is_gone_is_an_io_error(node, s3, in_s3):
+def test_a_blob_that_is_cut_or_gone_is_an_io_error(node, s3, in_s3):
     blob = remote.blob_of(layer := in_s3(new_content(MIB)))
-    open_store(s3.config(prefix="some/prefix")).delete(blob.place.key)
-    with node.device(layer) as (_, fd), io_error():
-        os.pread(fd, 4096, 0)
+    store = open_store(s3.config(prefix="some/prefix"))
+    store.put(blob.place.key, store.get_range(blob.place.key, start=0, length=10_000))
+    with node.device(layer) as (_, fd):
+        for offset in (0, MIB - 4096):
+            with io_error():
+                os.pread(fd, 4096, offset)
+        store.delete(blob.place.key)
+        with io_error():
+            os.pread(fd, 4096, 0)
     with pytest.raises(errors.Damaged, match=f"the object store has no {blob.place.key}"):
         node.linked(blob)
 

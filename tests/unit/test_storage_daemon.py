@@ -16,6 +16,7 @@ import trio
 from agentenv import errors
 from agentenv.storage import client, files
 from agentenv.storage.client import Storage, open_storage
+from tests.running_server import eventually
 
 MIB = 1 << 20
 NOBODY = 65534
@@ -100,6 +101,19 @@ async def test_a_read_only_device_maps_and_its_name_can_be_used_again(storage: S
         with pytest.raises(errors.Conflict, match="read-only"):
             await storage.rebase("memory", [])
         await storage.remove("memory")
+
+
+async def test_rewrites_stay_bounded_and_one_discard_frees_its_space(storage: Storage, home: Path) -> None:
+    await storage.create("disk", 32 * MIB, [], writable=True, upper_bytes_max=36 * MIB)
+    fd, data = await storage.open("disk"), mmap.mmap(-1, MIB)
+    try:
+        for number in range(128):
+            assert os.pwrite(fd, data, number % 32 * MIB) == MIB
+        files.punch_hole(fd, 0, 32 * MIB)
+    finally:
+        os.close(fd)
+    (upper,) = (home / "devices").glob("*.data")
+    eventually(lambda: upper.stat().st_blocks * 512 < MIB)
 
 
 async def test_an_unprivileged_process_reopens_its_descriptor(storage: Storage) -> None:

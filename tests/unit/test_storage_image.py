@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import random
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,18 +14,20 @@ from typing import Any
 import pytest
 
 from agentenv import errors, linux
-from agentenv.storage import dead_space, layers, lsmt, protocol, upper
+from agentenv.storage import cache, dead_space, layers, lsmt, protocol, remote, upper
 from agentenv.storage.devices import Device, Devices
 from agentenv.storage.stacks import Stacks
+from tests.remote_layers import Node, blob_at, packed, running_node
 
 MIB = 1 << 20
 SIZE = MIB // 4
+MOVES = {"write": 60, "discard": 20, "seal": 3, "merge": 1, "reopen": 3, "offload": 3, "download": 1, "evict": 1}
 
 
 def load(home: Path) -> Devices:
     for name in ("devices", "layers"):
         (home / name).mkdir(parents=True, exist_ok=True)
-    return Devices(home / "devices", Stacks(home / "layers", lambda job: job()))
+    return Devices(home / "devices", Stacks((home / "layers").resolve(), lambda job: job()))
 
 
 def open_disk(home: Path, size: int = SIZE, upper_bytes_max: int | None = None) -> Device:
@@ -53,8 +56,18 @@ def allocated_bytes(home: Path) -> int:
     return sum(path.stat().st_blocks * 512 for path in (home / "devices").iterdir())
 
 
+@pytest.fixture(scope="module")
+def node(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Node]:
+    with running_node(tmp_path_factory.mktemp("home")) as node:
+        yield node
+
+
 @pytest.mark.parametrize("seed", range(8))
-def test_an_image_equals_a_byte_array(seed: int, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_an_image_equals_a_byte_array(seed: int, node: Node, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    for shared in ("layers", "remote-blocks"):
+        shutil.rmtree(node.home / shared, ignore_errors=True)
+    (node.home / "layers").mkdir()
+    (tmp_path / "layers").symlink_to(node.home / "layers")
     monkeypatch.setattr(dead_space, "DEAD_BYTES_KEPT", 16384)
     monkeypatch.setattr(dead_space, "PUNCH_BYTES_MAX", 8192)
     monkeypatch.setattr(upper, "LOG_SPARE_BYTES", -4096)  # Rewrites the log every few records.
@@ -62,7 +75,7 @@ def test_an_image_equals_a_byte_array(seed: int, tmp_path: Path, monkeypatch: py
     for step in range(600):
         offset = rng.randrange(0, SIZE, rng.choice([512, 4096]))
         size = min(SIZE - offset, rng.choice([512, 4096, 512 * rng.randint(1, 128)]))
-        match rng.choices(["write", "discard", "seal", "merge", "reopen"], [60, 20, 3, 1, 3])[0]:
+        match rng.choices(list(MOVES), list(MOVES.values()))[0]:
             case "write":
                 model[offset : offset + size] = data = rng.randbytes(size)
                 write(disk, data, offset)
@@ -73,8 +86,17 @@ def test_an_image_equals_a_byte_array(seed: int, tmp_path: Path, monkeypatch: py
                 disk.seal(f"sealed{step}")
             case "merge" if names := disk.record.layers:
                 kept = rng.randrange(len(names))
-                layers.merge([tmp_path / "layers" / name for name in names[kept:]], tmp_path / f"layers/merged{step}")
+                layers.merge([node.home / "layers" / name for name in names[kept:]], tmp_path / f"layers/merged{step}")
                 disk.rebase((*names[:kept], f"merged{step}"))
+            case "offload" if names := disk.record.layers:
+                layer, stored = node.home / "layers" / rng.choice(names), tmp_path / f"blob{step}"
+                is_compressed = remote.is_remote(layer) or rng.random() < 0.7
+                remote.link(packed(layer, stored) if is_compressed else blob_at(shutil.copy(layer, stored)), layer)
+                disk = reopen(tmp_path, disk)
+            case "download" if names := disk.record.layers:
+                remote.download(node.home / "layers" / rng.choice(names))
+            case "evict":
+                shutil.rmtree(cache.directory_of(node.home), ignore_errors=True)
             case "reopen":
                 disk = reopen(tmp_path, disk)
         assert read(disk) == model, f"step {step}"
@@ -147,6 +169,19 @@ def test_rewriting_for_ever_takes_bounded_space(tmp_path: Path) -> None:
         write(disk, bytes([round_number]) * SIZE)
     assert allocated_bytes(tmp_path) < dead_space.DEAD_BYTES_KEPT + MIB
     assert read(disk) == bytes([199]) * SIZE
+
+
+def test_rewriting_single_sectors_across_restarts_takes_bounded_space(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(dead_space, "DEAD_BYTES_KEPT", 32768)
+    monkeypatch.setattr(upper, "LOG_SPARE_BYTES", 4096)
+    rng, disk = random.Random(0), open_disk(tmp_path)
+    for step in range(5000):
+        write(disk, b"a" * rng.choice([512, 512, 1536, 4096]), 512 * rng.randrange(8))
+        if step % 50 == 0:
+            disk = reopen(tmp_path, disk)
+    assert allocated_bytes(tmp_path) < SIZE
 
 
 def test_discarding_for_ever_takes_bounded_space(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
