@@ -5,6 +5,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from agentenv.storage.settings import RemoteBlocksConfig
+
 
 class ResolverConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     default_image: str = "ubuntu:24.04"
@@ -16,6 +18,7 @@ class ResolverConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class CacheConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     capacity_gb: Annotated[float, Meta(ge=0, le=10**9)] = 100
+    remote_blocks: RemoteBlocksConfig = RemoteBlocksConfig()
 
 
 class ImageConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
