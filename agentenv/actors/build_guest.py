@@ -62,6 +62,7 @@ class BuildGuest:
         if not (into_directory or archive.is_directory(sources[0])):
             path, name = posixpath.split(path)
             placement = placement._replace(rename=name)
+        placement = placement._replace(directory=path)
         await self.make_directory(path, _spelled(owner))
         for inner in nested.values():
             await self._unpack(path, inner.stream([Source("", "")], placement._replace(keep_owners=True)))

@@ -35,7 +35,6 @@ from agentenv.tasks import in_thread
 E2B_BASE_IMAGES = {f"{host}e2bdev/base{tag}" for host in ("", "docker.io/") for tag in ("", ":latest")}
 EXPECTED_CLONES = 100  # Of a template. That makes its memory one flat layer, unless it is mostly its base's.
 _CACHE_VERSION = 1  # Raise it when an action comes to mean something else.
-_HOSTS = "etc/hosts"  # The agent has mounted its own over it, which cannot be replaced.
 _SPARE_SECONDS = 60  # A builder's own deadline comes after its build's.
 
 Work = Callable[[BuildGuest], Awaitable[None]]
@@ -240,8 +239,7 @@ class Run:
             await self._dismiss()  # It is no longer as its snapshot has it.
             file.write(bytes(1024))  # With no sources, this alone is an archive.
             file.seek(0)
-            ignored = () if any(each.path == _HOSTS for each in sources) else (_HOSTS,)
-            found = await in_thread(Archive, file, uploads.bytes_max, ignored), sources
+            found = await in_thread(Archive, file, uploads.bytes_max), sources
 
         async def copy(guest: BuildGuest) -> None:
             await guest.copy(action, *found)

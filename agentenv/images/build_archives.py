@@ -23,6 +23,7 @@ MEMBERS_MAX = 500_000
 CHUNK_BYTES = 512 * 1024
 HEADER_BYTES_MAX = 256 * 1024
 PATH_CHARACTERS_MAX = 4096
+_MASKED = ("etc/hosts", "etc/hostname")  # As in a container, each sandbox has its own mounted there.
 _LINKS_MAX = 40
 _EXTENDED_HEADERS = (b"L", b"K", b"x", b"g", b"X")
 
@@ -35,6 +36,7 @@ class Source(NamedTuple):
 class Placement(NamedTuple):
     """How sources land in the directory where the guest unpacks them."""
 
+    directory: str = "/"
     rename: str | None = None  # For a lone file.
     new_directory: bool = False  # It takes after a source that is a directory.
     owner: tuple[int, int] | None = None
@@ -130,6 +132,8 @@ class Archive:
 
     def _pieces(self, sources: list[Source], placement: Placement) -> Iterator[bytes]:
         for header, member in self._placed(sources, placement):
+            if _clean(f"{placement.directory}/{header.name}") in _MASKED:
+                continue
             with _reading():
                 yield header.tobuf(tarfile.GNU_FORMAT)
             if header.size:

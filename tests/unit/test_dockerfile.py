@@ -115,6 +115,11 @@ def copied(archive, *patterns):
         return {each.name: tar.extractfile(each).read() for each in tar if not each.isdir()}
 
 
+def test_a_whole_root_is_copied_without_the_files_that_each_sandbox_has_its_own_of():
+    archive = archive_of({"etc/hosts": b"1", "etc/hostname": b"2", "etc/motd": b"3", "app/etc/hosts": b"4"})
+    assert copied(archive, ".") == {"etc/motd": b"3", "app/etc/hosts": b"4"}
+
+
 def test_sources_are_matched_as_in_docker():
     archive = archive_of({"./a.py": b"1", ".b.py": b"2", "src/c.py": b"3", "src/deep/d.py": b"4", "[id].ts": b"5"})
     assert copied(archive, "*.py") == {"a.py": b"1", ".b.py": b"2"}
