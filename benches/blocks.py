@@ -219,6 +219,6 @@ def report(medians):
         amount, unit = DEVICE_BYTES * (READERS if case == SHARED else 1) / MIB, "MiB/s"
         if "rand" in case:
             amount, unit = RANDOM_REQUESTS, "IOPS"
-        rates = (f"{key[2]} {amount / ms * 1000:.0f}" for key, ms in medians.items() if key[:2] == (case, depth))
-        figures[f"{label}, {unit}"] = "; ".join(rates)
+        times = {key[2]: ms for key, ms in medians.items() if key[:2] == (case, depth)}
+        figures |= {f"{label}, {name}, {unit}": round(amount / ms * 1000) for name, ms in times.items()}
     return {"targets": targets, "figures": figures}
