@@ -5,9 +5,10 @@ import time
 
 import httpx
 import pytest
-from e2b import CommandExitException, Sandbox
+from e2b import CommandExitException, Sandbox, TimeoutException
 
 from tests.envd_client import Envd, output
+from tests.internet import ECHO_PORT, GOOD, open_internet
 from tests.running_server import eventually
 
 TWO_STEPS = "echo before; read; echo after; exit 7"
@@ -19,6 +20,20 @@ def pid_of(events):
 
 def has_ended(sandbox, pid):
     return pid not in [process.pid for process in sandbox.commands.list()]
+
+
+def restart_actor(server, sandbox):
+    server.http.delete(f"/admin/actors/sandboxes/{sandbox.sandbox_id}").raise_for_status()
+
+
+def answer(sandbox, handle, line):
+    """What a command says next, on the stream that `handle` has open, when it is given that line."""
+    sandbox.commands.send_stdin(handle.pid, f"{line}\n")
+    said = ""
+    for stdout, _, _ in handle:
+        if (said := said + stdout).endswith("\n"):
+            break
+    return said.strip()
 
 
 def assert_goes_on_with_the_second_step(sandbox, pid):
@@ -117,6 +132,45 @@ def test_an_open_stream_carries_on_through_a_fork_and_the_child_has_the_command_
         sandbox.commands.send_stdin(pid, "\n")
         rest = list(events)
     assert (output(rest), rest[-2]["event"]["end"]["exitCode"]) == (b"after\n", 7)
+
+
+def test_a_stock_stream_carries_on_through_a_snapshot_and_actor_restarts_and_is_picked_up_after_a_pause(
+    server, sandbox
+):
+    lines = 600_000
+    flood = sandbox.commands.run(f"seq {lines}; read; echo last", background=True, stdin=True, timeout=0)
+    expected = "".join(f"{number}\n" for number in range(1, lines + 1))
+    upsets = [lambda: Sandbox.delete_snapshot(sandbox.create_snapshot().snapshot_id)]
+    upsets += [lambda: restart_actor(server, sandbox)] * 2
+    pieces, received = iter(flood), ""
+    while len(received) < len(expected):
+        received += next(pieces)[0]
+        if upsets:
+            upsets.pop()()
+            sandbox.commands.list()  # Waits for the new actor.
+    assert (received, upsets) == (expected, [])
+    sandbox.pause()
+    with pytest.raises(TimeoutException):
+        next(pieces)
+    sandbox.connect().commands.send_stdin(flood.pid, "\n")
+    assert sandbox.commands.connect(flood.pid).wait().stdout == "last\n"
+
+
+def test_an_outside_connection_stays_with_the_vm_that_made_it_and_is_reset_in_any_other(server, sandbox, tmp_path):
+    relay = f"exec 3<>/dev/tcp/{GOOD}/{ECHO_PORT} 2>&1; while read line; do echo $line >&3; head -n 1 <&3; done"
+    with open_internet(tmp_path):
+        handle = sandbox.commands.run(relay, background=True, stdin=True, timeout=120)
+        assert answer(sandbox, handle, "connected") == "connected"
+        (child,) = sandbox.fork()
+        with child:
+            assert "Connection reset" in answer(child, child.commands.connect(handle.pid), "child")
+        assert answer(sandbox, handle, "parent") == "parent"
+        sandbox.pause()
+        assert answer(sandbox, sandbox.connect().commands.connect(handle.pid), "thawed") == "thawed"
+        sandbox.pause()
+        restart_actor(server, sandbox)  # Drops the frozen VM, as a long pause does.
+        eventually(lambda: not server.record(sandbox).vm)
+        assert "Connection reset" in answer(sandbox, sandbox.connect().commands.connect(handle.pid), "restored")
 
 
 def test_a_command_outlives_the_server(own_server):

@@ -23,8 +23,8 @@ SERVE = (
 
 
 @contextmanager
-def serving(**network):
-    with Sandbox.create(network=network) as sandbox:
+def serving(api_key=None, **network):
+    with Sandbox.create(network=network, api_key=api_key) as sandbox:
         sandbox.files.write("/tmp/server.py", Path(guest_web_server.__file__).read_text())
         assert next(iter(sandbox.commands.run(SERVE, background=True, timeout=0)))[0].startswith("ready")
         yield sandbox
@@ -92,6 +92,14 @@ def test_large_bodies_go_both_ways(sandbox, web, port):
     host = {"Host": sandbox.get_host(port)}
     assert web.post("/", content=DATA, headers=host).content == DATA
     assert web.post("/", content=iter([b"in ", b"chunks"]), headers=host).content == b"in chunks"
+
+
+def test_an_operators_key_of_any_shape_is_kept_from_the_guest(own_server):
+    own_server.kill()
+    own_server.api_key = own_server.http.headers["X-API-Key"] = "chosen-by-the-operator-" + "0" * 20
+    own_server.start()
+    with serving(api_key=own_server.api_key) as sandbox:
+        assert "x-api-key" not in own_server.http.get("/", headers=routing(sandbox)).json()["headers"]
 
 
 def test_a_response_streams_and_a_hang_up_reaches_the_guest(sandbox, web):
@@ -165,6 +173,17 @@ def test_websocket_messages_pings_and_close_codes_get_through(server, sandbox):
         assert b"".join(piece.data for piece in pieces) == DATA
         peer.send(TextMessage("bye"))
         assert peer.receive() == CloseConnection(4001, "asked")
+
+
+def test_a_websocket_carries_on_through_a_fork_and_is_closed_by_a_pause(server, sandbox):
+    with websocket(server, sandbox.get_host(PORT)) as peer:
+        peer.receive()
+        sandbox.fork()[0].kill()
+        peer.send(TextMessage("still here"))
+        assert peer.receive() == TextMessage("still here")
+        sandbox.pause()
+        sandbox.connect()
+        assert peer.receive().code == 1011
 
 
 def test_a_websocket_that_is_dropped_or_refused_ends_on_the_other_side(server, sandbox):

@@ -10,7 +10,8 @@ import pytest
 import trio
 
 from agentenv.guest import wire
-from agentenv.http.traffic import Traffic, filesystem
+from agentenv.http.traffic import Traffic, exchange, filesystem, proxy
+from agentenv.model import Settings
 from agentenv.vmm.channel import Channel
 from tests.envd_client import STREAMING, bash, frame, messages, output
 
@@ -24,13 +25,17 @@ def entry(path="/file", size=0, modified_ns=0):
 
 
 class Node:
-    """One sandbox, whose agent answers each request with `script(request)`."""
+    """One sandbox, whose agent answers each request with `script(request)`, or not at all if that is None."""
 
     def __init__(self, nursery, script):
-        self.sandbox = SimpleNamespace(id="abc", state="running", envd_token="token")
+        self.sandbox = SimpleNamespace(
+            id="abc", state="running", envd_token="token", settings=Settings(template_id="base")
+        )
+        self.accounts = None
         self.records = SimpleNamespace(sandboxes={"abc": self.sandbox})
         self._nursery = nursery
-        self._script = script
+        self.script = script
+        self.told = []  # The requests that wanted no answer.
 
     async def open_guest(self, _):
         ours, theirs = trio.socket.socketpair()
@@ -47,9 +52,12 @@ class Node:
                 while taken := decoder.take():
                     request_id, request = taken
                     if request_id:
-                        if (answer := self._script(request)) is HANG_UP:
+                        if (answer := self.script(request)) is HANG_UP:
                             return
-                        await stream.send_all(wire.frame(request_id, answer))
+                        if answer is not None:
+                            await stream.send_all(wire.frame(request_id, answer))
+                    else:
+                        self.told.append(request)
         finally:
             stream.socket.close()
 
@@ -93,14 +101,72 @@ async def test_a_stream_follows_again_when_only_the_channel_was_lost():
     assert (output(events), events[-1]) == (b"onetwo", {"trailer": {}})
 
 
-async def test_after_a_pause_connect_starts_where_the_client_was_even_if_the_guest_never_heard():
-    asked = []
-    async with scripted(cut_command(asked, lambda: setattr(node.sandbox, "state", "paused"))) as (client, node):
+@pytest.mark.parametrize("selector", [{"pid": 42}, {"tag": "named"}])
+@pytest.mark.parametrize(("guest_knows", "rest"), [(0, b"twothree"), (6, b"three")])
+async def test_after_a_pause_connect_starts_at_the_furthest_that_any_client_got(selector, guest_knows, rest):
+    offsets = {}
+    before_the_pause = cut_command([], lambda: setattr(node.sandbox, "state", "paused"))
+
+    def afterwards(request):
+        if isinstance(request, wire.Follow):
+            offsets[request.handle] = guest_knows if request.offset is None else request.offset
+            return wire.Following(42, offsets[request.handle])
+        offset = offsets[request.handle]
+        return wire.Output(offset, [("stdout", b"onetwothree"[offset:])], wire.Exit(0))
+
+    async with scripted(before_the_pause) as (client, node):
         assert (await stream(client, "Start", bash("")))[-1]["trailer"]["error"]["code"] == "unavailable"
-        assert len(asked) == 1
-        node.sandbox.state = "running"
-        await stream(client, "Connect", {"process": {"pid": 42}})
-    assert asked[1].offset == 3
+        node.sandbox.state, node.script = "running", afterwards
+        assert output(await stream(client, "Connect", {"process": selector})) == rest
+
+
+async def test_output_that_was_queued_for_a_slow_client_counts_as_sent_when_its_deadline_passes(autojump_clock):
+    autojump_clock.autojump_threshold = 0.1
+    answers = iter([wire.Following(42, 0), wire.Output(0, [("stdout", b"one")])])
+
+    async def over_http2(scope, receive, send):
+        async def queue_and_then_wait(event):
+            await send(event)
+            if b"stdout" in event.get("body", b""):
+                await trio.sleep_forever()
+
+        await Traffic(node, [])(scope, receive, queue_and_then_wait)
+
+    async with scripted(lambda _: next(answers)) as (client, node):
+        client._transport.app = over_http2
+        client.headers["Connect-Timeout-Ms"] = "1000"
+        assert output(await stream(client, "Connect", {"process": {"pid": 42}})) == b"one"
+        await trio.sleep(1)
+    assert [close.offset for close in node.told] == [3]
+
+
+async def stalling(*pieces):
+    for piece in pieces:
+        yield piece
+    await trio.sleep_forever()
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "media_type"),
+    [
+        ("POST", "/process.Process/List", "application/json"),
+        ("POST", "/process.Process/Start", "application/connect+json"),
+        ("POST", "/files?path=a", "application/octet-stream"),
+        ("GET", "/files?path=a", "text/plain"),
+    ],
+)
+async def test_a_body_that_stalls_is_given_up_on(autojump_clock, method, path, media_type):
+    async with scripted(lambda _: None) as (client, _):
+        with trio.fail_after(2 * exchange.SILENCE_SECONDS_MAX):
+            reply = await client.request(method, path, content=stalling(b"{"), headers={"Content-Type": media_type})
+    assert b"sent nothing for" in reply.content
+
+
+async def test_a_proxied_request_ends_when_the_guest_takes_no_more_of_its_body(autojump_clock):
+    async with scripted(lambda _: None) as (client, _):
+        with trio.fail_after(2 * proxy.WRITE_SECONDS_MAX):
+            reply = await client.post("/", content=bytes(2 << 20), headers={"E2b-Sandbox-Port": "80"})
+    assert reply.status_code == 504
 
 
 @pytest.mark.parametrize(

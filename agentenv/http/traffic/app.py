@@ -42,7 +42,7 @@ class Traffic:
                     await interpreter.admit(exchange, route, sandbox, guest)
                 else:
                     await guest.open()
-                await proxy(exchange, route, sandbox, guest.channel)
+                await proxy(exchange, route, sandbox, guest.channel, self._node.accounts)
         except AgentEnvError as error:
             await _report(exchange, route, error)
 

@@ -115,11 +115,8 @@ async def _start(call: Call, bookmarks: Bookmarks) -> None:
 
 async def _connect(call: Call, bookmarks: Bookmarks) -> None:
     process = (await call.request(AboutProcess)).selected
-    offset = call.exchange.number(OFFSET_HEADER)
-    if offset is None:
-        offset = bookmarks.take(call.guest.sandbox_id, process)
     follower = Follower(call, bookmarks)
-    await follower.stream(wire.Follow(follower.handle, process, offset))
+    await follower.stream(wire.Follow(follower.handle, process, call.exchange.number(OFFSET_HEADER)))
 
 
 async def _list(call: Call) -> object:

@@ -6,12 +6,15 @@ from typing import Any
 import msgspec
 import trio
 
+from agentenv.http.traffic.failures import Stalled
 from agentenv.http.traffic.request import Request, Scope
 from agentenv.http.traffic.tasks import alongside
+from agentenv.tasks import within
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Any], Awaitable[None]]
 
+SILENCE_SECONDS_MAX = 300
 LINGER_SECONDS_MAX = 30  # Spent discarding the body of a request that has already been answered.
 LINGER_SILENCE_SECONDS = 1
 
@@ -55,8 +58,15 @@ class Exchange(Request):
                 return bytes(body)
         return b""
 
+    async def read_in_time(self) -> bytes:
+        """For a body that has no reason to rest, unlike streamed input or one that is proxied."""
+        with within(
+            SILENCE_SECONDS_MAX, lambda: Stalled(f"the request sent nothing for {SILENCE_SECONDS_MAX} seconds")
+        ):
+            return await self.read()
+
     async def discard_body(self) -> None:
-        while await self.read():
+        while await self.read_in_time():
             pass
 
     # The response
@@ -66,7 +76,7 @@ class Exchange(Request):
         await self.send({"type": f"{self._response}.start", "status": status, "headers": headers})
 
     async def write(self, data: bytes) -> None:
-        """If this is cancelled, nothing was written."""
+        """Once this has begun the data is on its way: cancelling ends only the wait for the client to take it."""
         await self.send({"type": f"{self._response}.body", "body": data, "more_body": True})
 
     async def reply_json(self, status: int, value: object) -> None:

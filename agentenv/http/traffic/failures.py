@@ -53,6 +53,7 @@ _STATUS_OF_CODE = {
     "deadline_exceeded": 504,
 }
 _CODE_OF_STATUS = {status: code for code, status in _STATUS_OF_CODE.items()} | {
+    408: "deadline_exceeded",
     413: "invalid_argument",  # Clients read `resource_exhausted` as a rate limit, and waiting would not help.
     502: "unavailable",
 }

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from agentenv.actors.accounts import Accounts
+from agentenv.errors import Unauthenticated
 from agentenv.http.traffic import access
 from agentenv.http.traffic.request import Headers, Request
 from agentenv.http.traffic.routing import ID_HEADERS, PORT_HEADERS
@@ -19,14 +21,14 @@ _NOT_FOR_THE_GUEST = {
 _NOT_FOR_THE_CLIENT = {b"date", b"alt-svc"}  # Our server adds a date, and only it may say where else it is served.
 
 
-def request_headers(request: Request, sandbox: Sandbox, port: int) -> Headers:
+def request_headers(request: Request, sandbox: Sandbox, port: int, accounts: Accounts) -> Headers:
     host = request.headers.get(b"host") or b"localhost:%d" % port
     mask = sandbox.settings.ingress.mask_host
     headers = [(b"host", mask.replace("${PORT}", str(port)).encode() if mask else host)]
     headers += [
         (name, value)
         for name, value in _end_to_end(request.scope["headers"])
-        if name not in _NOT_FOR_THE_GUEST and not _is_our_secret(name, value, sandbox)
+        if name not in _NOT_FOR_THE_GUEST and not _is_our_secret(name, value, sandbox, accounts)
     ]
     headers.append((b"x-forwarded-host", host))
     headers.append((b"x-forwarded-proto", b"https" if request.scope["scheme"] in ("https", "wss") else b"http"))
@@ -49,8 +51,17 @@ def _end_to_end(headers: Headers) -> Headers:
     return [(name, value) for name, value in headers if name not in dropped]
 
 
-def _is_our_secret(name: bytes, value: bytes, sandbox: Sandbox) -> bool:
+def _is_our_secret(name: bytes, value: bytes, sandbox: Sandbox, accounts: Accounts) -> bool:
     """An application in the guest may use the same headers for secrets of its own."""
     if name == access.ENVD_TOKEN_HEADER:
         return access.is_token(value, sandbox.envd_token)
-    return name == b"x-api-key" and value.startswith(b"e2b_")
+    return name == b"x-api-key" and (value.startswith(b"e2b_") or _is_key(value, accounts))
+
+
+def _is_key(value: bytes, accounts: Accounts) -> bool:
+    """The operator may choose a key of any shape."""
+    try:
+        accounts.authenticate(value.decode("latin-1"))
+    except Unauthenticated:
+        return False
+    return True

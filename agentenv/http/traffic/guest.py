@@ -1,13 +1,16 @@
 """A request's way to its sandbox's agent."""
 
 from collections import deque
+from contextlib import suppress
 
 from agentenv.actors.node import Node
 from agentenv.errors import NotFound
 from agentenv.guest import wire
 from agentenv.http.traffic.failures import SandboxGone
+from agentenv.supervisor import ActorDied
 from agentenv.vmm.channel import Channel, Pending
 
+RESTARTS_MAX = 3  # Of the sandbox's actor in quick succession, that a request sits out.
 WINDOW_BYTES_MAX = 3 * wire.CHUNK_BYTES_MAX  # Enough that the guest never waits for the host.
 WINDOW_REQUESTS_MAX = 32
 
@@ -25,9 +28,15 @@ class Guest:
     async def open(self) -> None:
         """This wakes a sandbox that resumes on traffic, so tokens are checked first."""
         try:
-            self.channel = await self._node.open_guest(self.sandbox_id)
+            self.channel = await self._ask_for_channel()
         except NotFound:
             raise SandboxGone from None
+
+    async def _ask_for_channel(self) -> Channel:
+        for _ in range(RESTARTS_MAX):
+            with suppress(ActorDied):  # An actor closes its channel first, and then fails the mail that this provokes.
+                return await self._node.open_guest(self.sandbox_id)
+        return await self._node.open_guest(self.sandbox_id)
 
 
 class Window:

@@ -18,8 +18,8 @@ _OUT_OF_MEMORY = "the sandbox ran out of memory"
 _CAUSES = {"itself": "", "deadline": " (the command reached its deadline)", "out_of_memory": f" ({_OUT_OF_MEMORY})"}
 
 
-def start_frame(following: wire.Following) -> bytes:
-    return connect.frame({"event": {"start": {"pid": following.pid}}, "offset": following.offset})
+def start_frame(pid: int, offset: int) -> bytes:
+    return connect.frame({"event": {"start": {"pid": pid}}, "offset": offset})
 
 
 def output_frames(output: wire.Output, offset: int) -> tuple[bytes, int]:

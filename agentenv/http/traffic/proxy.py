@@ -6,7 +6,8 @@ from functools import partial
 import h11
 import trio
 
-from agentenv.errors import AgentEnvError, Invalid
+from agentenv.actors.accounts import Accounts
+from agentenv.errors import Invalid
 from agentenv.http.traffic import forwarding, websocket
 from agentenv.http.traffic.exchange import Exchange
 from agentenv.http.traffic.failures import BadGateway, DeadlineExceeded
@@ -16,7 +17,7 @@ from agentenv.http.traffic.routing import Route
 from agentenv.http.traffic.tasks import alongside
 from agentenv.model import Sandbox
 from agentenv.tasks import within
-from agentenv.vmm.channel import Channel
+from agentenv.vmm.channel import Channel, ChannelClosed
 
 HEAD_BYTES_MAX = 64 * 1024
 INTERIM_RESPONSES_MAX = 16
@@ -26,10 +27,10 @@ HANDSHAKE_SECONDS_MAX = 60
 _EVENTS_PER_TURN = 64
 
 
-async def proxy(exchange: Exchange, route: Route, sandbox: Sandbox, channel: Channel) -> None:
+async def proxy(exchange: Exchange, route: Route, sandbox: Sandbox, channel: Channel, accounts: Accounts) -> None:
     query = exchange.scope["query_string"]
     target = route.path + b"?" + query if query else route.path
-    headers = forwarding.request_headers(exchange, sandbox, route.port)
+    headers = forwarding.request_headers(exchange, sandbox, route.port, accounts)
     if exchange.method == "CONNECT":
         raise Invalid("the proxy does not tunnel: the method CONNECT is not supported")
     with dial(channel, route.port, tls=route.port in sandbox.settings.ingress.https_ports) as stream:
@@ -102,11 +103,13 @@ async def _forward_http(exchange: Exchange, upstream: Upstream, target: bytes, h
 
 
 async def _send_body(exchange: Exchange, upstream: Upstream, first: bytes) -> None:
-    # A server may answer and close without reading it all, so only the response decides the outcome.
-    with suppress(trio.BrokenResourceError, trio.TooSlowError, h11.LocalProtocolError, AgentEnvError):
+    """To give up on a server that still listens ends the request, since that server would wait for the rest."""
+    too_slow = DeadlineExceeded(f"the server in the sandbox took none of the body for {WRITE_SECONDS_MAX} seconds")
+    # A server may answer and close without reading it all, and then the response decides the outcome.
+    with suppress(trio.BrokenResourceError, h11.LocalProtocolError, ChannelClosed):
         data = first or await exchange.read()
         while data:
-            with trio.fail_after(WRITE_SECONDS_MAX):
+            with within(WRITE_SECONDS_MAX, lambda: too_slow):
                 await upstream.send(h11.Data(data))
             data = await exchange.read()
         await upstream.send(h11.EndOfMessage())

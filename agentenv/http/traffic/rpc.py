@@ -80,15 +80,15 @@ class Call:
 
     async def request(self, kind: type[M]) -> M:
         """The call's only message."""
-        if self._method.streams:
-            message = await self.next_request(kind)
-            if message is None or self._received or await self.exchange.read():
-                raise Invalid("this method takes exactly one message")
-            return message
-        while data := await self.exchange.read():
+        while data := await self.exchange.read_in_time():
             self._received += data
             connect.check_size(len(self._received))
-        return connect.decode(self._received or b"{}", kind)
+        if not self._method.streams:
+            return connect.decode(self._received or b"{}", kind)
+        message = await self.next_request(kind)
+        if message is None or self._received:
+            raise Invalid("this method takes exactly one message")
+        return message
 
     async def next_request(self, kind: type[M]) -> M | None:
         while (message := connect.take_frame(self._received)) is None:

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import trio
 
+from agentenv.tasks import ungrouped
+
 ITEMS_PER_TURN = 128
 
 T = TypeVar("T")
@@ -14,17 +16,12 @@ R = TypeVar("R")
 
 @asynccontextmanager
 async def alongside(task: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
-    """Run `task` until the block ends. Unlike from a bare nursery, the block's error comes out ungrouped."""
-    failure = None
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(task)
-        try:
+    """Run `task` until the block ends. An error in either ends both, and comes out ungrouped."""
+    with ungrouped():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(task)
             yield
-        except Exception as error:
-            failure = error
-        nursery.cancel_scope.cancel()
-    if failure:
-        raise failure
+            nursery.cancel_scope.cancel()
 
 
 async def map_in_turns(convert: Callable[[T], R], items: Sequence[T]) -> list[R]:

@@ -4,7 +4,6 @@ import posixpath
 import zlib
 from collections.abc import Awaitable, Callable
 from contextlib import closing
-from functools import partial
 
 import msgspec
 import trio
@@ -13,15 +12,13 @@ from python_multipart.multipart import parse_options_header
 from agentenv.errors import Invalid, TooLarge
 from agentenv.guest import wire
 from agentenv.http.traffic.exchange import Exchange
-from agentenv.http.traffic.failures import Stalled, WrongMediaType
+from agentenv.http.traffic.failures import WrongMediaType
 from agentenv.http.traffic.guest import WINDOW_REQUESTS_MAX, Window
 from agentenv.http.traffic.multipart import FileStart, Form
-from agentenv.tasks import within
 from agentenv.vmm.channel import Channel, Pending
 
 REPLY_BYTES_MAX = 16 * 1024 * 1024  # It lists every file: about 150,000 usual ones.
 METADATA_BYTES_MAX = 4096
-SILENCE_SECONDS_MAX = 300
 
 _METADATA_HEADER = b"x-metadata-"
 _ATTRIBUTE_PREFIX = "user.e2b."  # E2B counts it against the limit.
@@ -151,16 +148,10 @@ class Gunzip:
 
 
 def _body(exchange: Exchange) -> Read:
-    read = partial(_read_in_time, exchange)
     encoding = exchange.header(b"content-encoding").lower()
     if encoding not in ("", "identity", "gzip"):
         raise WrongMediaType("an upload's Content-Encoding must be gzip, or absent")
-    return Gunzip(read).read if encoding == "gzip" else read
-
-
-async def _read_in_time(exchange: Exchange) -> bytes:
-    with within(SILENCE_SECONDS_MAX, lambda: Stalled(f"the upload sent nothing for {SILENCE_SECONDS_MAX} seconds")):
-        return await exchange.read()
+    return Gunzip(exchange.read_in_time).read if encoding == "gzip" else exchange.read_in_time
 
 
 def _metadata(exchange: Exchange) -> dict[str, str]:
