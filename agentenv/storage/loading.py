@@ -23,6 +23,7 @@ READS_PER_BLOB_MAX = 16
 BACKGROUND_READS_MAX = 8  # For each prefetch or read-ahead, which leaves room for reads that somebody waits for.
 RUN_CHUNKS_MAX = 4  # Neighbours that are fetched in the background share a request.
 AHEAD_CHUNKS_MAX = 64
+GAP_CHUNKS_MAX = 2  # The misses of one large read arrive in any order.
 STREAMS_MAX = 16  # Sequential readers that are told apart in one blob.
 BLOBS_OPEN_MAX = 1024
 JUMP_TABLES_BYTES_MAX = 512 << 20
@@ -66,7 +67,7 @@ class _ReadAhead:
     def after(self, chunk: int, chunks_max: int) -> range:
         """What to fetch next: half as much as the stream has had, so that at most a third is wasted."""
         for stream in self._streams:
-            if max(stream.start, stream.stop - 2 * AHEAD_CHUNKS_MAX) <= chunk <= stream.stop:
+            if max(stream.start, stream.stop - 2 * AHEAD_CHUNKS_MAX) <= chunk <= stream.stop + GAP_CHUNKS_MAX:
                 self._streams.remove(stream)
                 break
         else:

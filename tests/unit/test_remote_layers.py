@@ -205,7 +205,8 @@ def test_concurrent_misses_fetch_once_and_hold_up_nothing_else(node, front, in_s
 
 def test_sequential_reads_are_read_ahead(node, front, in_s3):
     with node.device(in_s3(content := new_content(16 * MIB))) as (_, fd):
-        assert read(fd, 8 * MIB) == content[: 8 * MIB]
+        for offset in range(0, 8 * MIB, 65536):  # One miss at a time, so that their order is fixed.
+            assert os.pread(fd, 65536, offset) == content[offset : offset + 65536]
     eventually(lambda: len(cached_files(node)) > 8 * MIB // CHUNK_BYTES + 2)
     assert len(set(front.served)) == len(front.served)
 
