@@ -14,6 +14,7 @@ from agentenv.images.build_settings import BuildConfig
 from agentenv.images.settings import ImageConfig
 from agentenv.model import Cpus, MemoryMib
 from agentenv.net.settings import NetworkConfig
+from agentenv.storage.settings import Gigabytes, OssConfig
 
 Seconds = Annotated[float, Meta(ge=0, le=10**9)]
 Count = Annotated[int, Meta(ge=0)]
@@ -87,6 +88,17 @@ class PosixConfig(Section, frozen=True):
 
 class BackendConfig(Section, frozen=True):
     posix_fs: PosixConfig = PosixConfig()
+    oss: OssConfig | None = None
+
+
+class SnapshotConfig(Section, frozen=True):
+    repository_backend: Literal["posix_fs", "oss"] = "posix_fs"
+    local_cache_max_gb: Gigabytes = 50
+    sync_secs: Annotated[float, Meta(ge=0.1, le=3600)] = 5
+    gc_interval_secs: Seconds = 3600  # In these three, 0 is never.
+    paused_expiry_secs: Seconds = 0
+    unnamed_expiry_secs: Seconds = 0
+    min_free_mb: Count = 1024
 
 
 class Config(Section, frozen=True):
@@ -97,6 +109,7 @@ class Config(Section, frozen=True):
     orchestrator: OrchestratorConfig = OrchestratorConfig()
     pool: PoolConfig = PoolConfig()
     sandbox_proxy: ProxyConfig = ProxyConfig()
+    snapshot: SnapshotConfig = SnapshotConfig()
     backend: BackendConfig = BackendConfig()
     network: NetworkConfig = NetworkConfig()
     tls: TlsConfig = TlsConfig()
@@ -110,6 +123,12 @@ class Config(Section, frozen=True):
         _check_address("api_addr (API_ADDR)", self.api_addr)
         if self.tls.listen_addr:
             _check_address("tls.listen_addr", self.tls.listen_addr)
+        if self.snapshot.repository_backend == "oss" and not self.backend.oss:
+            raise ValueError('snapshot.repository_backend is "oss", so there must be a [backend.oss] section')
+
+    @property
+    def oss(self) -> OssConfig | None:
+        return self.backend.oss if self.snapshot.repository_backend == "oss" else None
 
     @property
     def port(self) -> int:

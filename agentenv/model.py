@@ -108,7 +108,7 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
 }
 
 
-Reason = Literal["killed", "deadline", "retention", "guest_shutdown", "host_fault"]
+Reason = Literal["killed", "deadline", "retention", "guest_shutdown", "host_fault", "moved"]
 
 
 class Ending(Struct, frozen=True):
@@ -177,7 +177,10 @@ class Sandbox(Struct, frozen=True, kw_only=True):
     instance: str = ""  # New each time that it starts or resumes.
     history: tuple[Happening, ...] = ()  # Its latest moves.
     ending: Ending | None = None
+    offer: Literal["begun", "made"] | None = None  # If set, other nodes may have this pause too.
+    offer_id: str = ""
 
-    def is_past_retention(self, now: float) -> bool:
-        seconds = self.settings.lifecycle.paused_seconds_max
-        return self.state == "paused" and seconds is not None and now > self.deadline + seconds
+    def is_past_retention(self, now: float, expiry_seconds: float = 0) -> bool:
+        """Its own, or the operator's if that is not 0."""
+        limits = (self.settings.lifecycle.paused_seconds_max, expiry_seconds or None)
+        return self.state == "paused" and any(each is not None and now > self.deadline + each for each in limits)

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import assert_never
 
 import trio
@@ -10,9 +11,9 @@ from msgspec.structs import replace
 
 from agentenv.actors.layer import Layers
 from agentenv.actors.quotas import Quotas
-from agentenv.errors import Forbidden, Invalid, NotFound
+from agentenv.errors import AgentEnvError, Forbidden, Invalid, NotFound
 from agentenv.model import DEFAULT_TAG, Snapshot, Template, new_id
-from agentenv.storage.repository import Repository
+from agentenv.storage.repository import SWAPS_MAX, Changed, Repository, snapshot_key
 from agentenv.supervisor import Mailbox, Message
 from agentenv.tasks import in_thread
 
@@ -57,7 +58,11 @@ class Delete(Message["CatalogMessage", None], frozen=True):
     reference: str
 
 
-CatalogMessage = Name | Tag | Untag | Delete
+class Refresh(Message["CatalogMessage", None], frozen=True):
+    """Learn what other nodes have changed."""
+
+
+CatalogMessage = Name | Tag | Untag | Delete | Refresh
 
 
 def parse_name(text: str) -> tuple[str, str]:
@@ -85,7 +90,10 @@ class Catalog:
 
     def __init__(self, repository: Repository, layers: Layers, quotas: Quotas) -> None:
         self._repository, self._layers, self._quotas = repository, layers, quotas
-        self.templates, self.snapshots = repository.load()
+        self._take_over(*repository.load({}))
+
+    def _take_over(self, templates: dict[str, Template], snapshots: dict[str, Snapshot]) -> None:
+        self.templates, self.snapshots = templates, snapshots
         self._by_name = {(each.team, each.name): each.id for each in self.templates.values() if each.name}
 
     def find(self, team: str | None, reference: str) -> Template:
@@ -118,6 +126,23 @@ class Catalog:
             await mailbox.answer_next(self._handle)
 
     async def _handle(self, message: CatalogMessage) -> Template | Snapshot | None:
+        if not self._repository.shared:
+            return await self._change(message)
+        for _ in range(SWAPS_MAX):
+            await self._refresh()
+            with suppress(Changed):
+                return await self._change(message)
+        raise Changed("other nodes keep changing this template; retry")
+
+    async def _refresh(self) -> None:
+        templates, snapshots = await in_thread(self._repository.load, self.snapshots)
+        new = [layer for name in snapshots.keys() - self.snapshots.keys() for layer in snapshots[name].layers]
+        gone = [layer for name in self.snapshots.keys() - snapshots.keys() for layer in self.snapshots[name].layers]
+        async with self._layers.holdings.pinned(new):
+            with self._layers.lease(tuple(gone)):  # Its end calls the sweeper.
+                self._take_over(templates, snapshots)
+
+    async def _change(self, message: CatalogMessage) -> Template | Snapshot | None:
         with trio.CancelScope(shield=True):  # So that memory and repository always agree.
             match message:
                 case Name():
@@ -129,6 +154,8 @@ class Catalog:
                 case Delete(team, reference):
                     tag = reference.lower().partition(":")[2]
                     await self._untag(team, reference, (tag,) if tag else tuple(self.find(team, reference).tags))
+                case Refresh():
+                    pass
                 case _:
                     assert_never(message)
         return None
@@ -139,11 +166,23 @@ class Catalog:
         template_id, tags = request.template_id or new_id(), (request.tag, *request.more_tags)
         template = template or Template(id=template_id, team=team, name=name, created_at=time.time(), tags={})
         self._check_quota(team, template.tags, tags)
-        with self._layers.lease(snapshot.layers):
-            await in_thread(self._repository.put_snapshot, snapshot)
-            self.snapshots[snapshot.id] = snapshot
         moved = _moved(template, tags, snapshot.id, request.superseded_kept)
-        return await self._retag(replace(template, sandbox_id=request.sandbox_id), moved)
+        is_new = snapshot.id not in self.snapshots
+        with self._layers.lease(snapshot.layers):
+            async with self._layers.holdings.pinned([snapshot.id]):
+                await in_thread(self._repository.write, snapshot_key(snapshot.id), snapshot)
+                try:
+                    return await self._retag(replace(template, sandbox_id=request.sandbox_id), moved, snapshot)
+                except AgentEnvError:
+                    if is_new and not self._repository.shared:
+                        await self._undo(snapshot)
+                    raise
+
+    async def _undo(self, snapshot: Snapshot) -> None:
+        """A write can fail after it has taken effect, and the snapshot's layers are about to be swept."""
+        self._take_over(*await in_thread(self._repository.load, self.snapshots))
+        if snapshot.id not in self.snapshots:
+            await in_thread(self._repository.objects.delete, snapshot_key(snapshot.id))
 
     async def _tag(self, request: Tag) -> Snapshot:
         template, snapshot = self.resolve(request.team, request.reference)
@@ -160,21 +199,22 @@ class Catalog:
         left = {tag: to for tag, to in template.tags.items() if tag not in tags}
         await self._retag(template, left if tags_of(replace(template, tags=left)) else {})
 
-    async def _retag(self, template: Template, tags: dict[str, str]) -> Template:
+    async def _retag(self, template: Template, tags: dict[str, str], added: Snapshot | None = None) -> Template:
         dropped = set(template.tags.values()) - set(tags.values())
         template = replace(template, tags=tags)
+        await in_thread(self._repository.put_template, template)
+        if added:
+            self.snapshots[added.id] = added
         if tags:
-            await in_thread(self._repository.put_template, template)
             self.templates[template.id] = template
             if template.name:
                 self._by_name[template.team, template.name] = template.id
         else:
-            await in_thread(self._repository.delete_template, template.id)
             del self.templates[template.id]
             self._by_name.pop((template.team, template.name or ""), None)
         for snapshot_id in dropped:
             with self._layers.lease(self.snapshots.pop(snapshot_id).layers):  # Its end calls the sweeper.
-                await in_thread(self._repository.delete_snapshot, snapshot_id)
+                await in_thread(self._repository.objects.delete, snapshot_key(snapshot_id))
         return template
 
 

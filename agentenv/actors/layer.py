@@ -1,18 +1,25 @@
 """An actor for each layer in use. It fetches, syncs and publishes its file once, however many ask."""
 
+import math
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import assert_never
 
+import trio
+
 from agentenv import files
+from agentenv.actors.holdings import Holdings
 from agentenv.actors.leases import Leases
 from agentenv.model import LayerId, Stack, new_id
-from agentenv.storage import layers
-from agentenv.storage.repository import Repository
+from agentenv.storage import layers, remote
+from agentenv.storage.repository import Repository, pack
 from agentenv.supervisor import Mailbox, Message, Supervisor
 from agentenv.tasks import gather, in_thread
+
+PACKS_AT_ONCE = 2
 
 
 class Fetch(Message["LayerMessage", None], frozen=True):
@@ -55,12 +62,19 @@ class Lease:
 class Layers:
     """The node's layer files. Callers hold a lease on those they name."""
 
+    holdings: Holdings  # The node sets it, since that in turn needs to know what is leased here.
+
     def __init__(self, supervisor: Supervisor, home: Path, repository: Repository, on_free: Callable[[], None]) -> None:
         self.directory = home / "layers"
         self.directory.mkdir(exist_ok=True)
         self.leases: Leases[LayerMessage] = Leases(supervisor, "layer", self._own)
         self._repository = repository
         self._on_free = on_free
+        self._used_at: dict[LayerId, float] = {}
+        self._outgoing = home / "outgoing"
+        files.remove(self._outgoing)
+        self._packing = trio.CapacityLimiter(PACKS_AT_ONCE)
+        self._fetching_kit = trio.Lock()
 
     def path(self, layer: LayerId) -> Path:
         return self.directory / layer
@@ -77,7 +91,14 @@ class Layers:
         finally:
             lease.end()
 
+    async def fetch_kit(self, kit: str) -> None:
+        if not (self._repository.kits / kit).is_dir():
+            async with self._fetching_kit:
+                await in_thread(self._repository.get_kit, kit)
+
     async def fetch(self, stack: Stack) -> None:
+        if self._repository.shared:
+            self._used_at.update(dict.fromkeys(stack, time.time()))
         await gather(*(partial(self._ask, layer, Fetch()) for layer in stack if not self.path(layer).exists()))
 
     async def sync(self, stack: Stack) -> None:
@@ -88,6 +109,29 @@ class Layers:
     async def publish(self, stack: Stack) -> None:
         await gather(*(partial(self._ask, layer, Publish()) for layer in stack))
 
+    async def evict(self, bytes_max: int) -> None:
+        """Drop the least lately used layers that are idle and that the repository has, until all fit."""
+        found = await in_thread(_own_files, self.directory)
+        self._used_at = {layer: at for layer, at in self._used_at.items() if layer in found}
+        leased = self.leases.held()
+        excess = sum(size for size, _ in found.values()) - bytes_max
+        for layer in sorted(found, key=lambda layer: self._used_at.get(layer, found[layer][1])):
+            if excess <= 0:
+                break
+            if layer not in leased and await in_thread(self._is_spare, layer):
+                async with self.holdings.pinned([layer]):
+                    # No await between the last look at the leases and the loss of the name.
+                    if await in_thread(self._is_spare, layer) and layer not in self.leases.held():
+                        with suppress(FileNotFoundError):
+                            self.path(layer).rename(self.path(f"{layer}.swept"))
+                        excess -= found[layer][0]
+                        self._on_free()
+
+    def _is_spare(self, layer: LayerId) -> bool:
+        with suppress(FileNotFoundError):
+            return not remote.is_remote(self.path(layer)) and self._repository.has_layer(layer)
+        return False
+
     async def capped(self, stack: Stack, depth_max: int, lease: Lease) -> Stack:
         """The stack itself, or if it is too deep an equal one whose top layers are merged. The bottom never is."""
         if len(stack) <= depth_max:
@@ -96,29 +140,55 @@ class Layers:
         return (*stack[: await in_thread(_merge_top, self.paths(stack), self.path(merged))], merged)
 
     async def _ask(self, layer: LayerId, message: LayerMessage) -> None:
-        await self.leases.owner(layer).ask(message)
+        await self.leases.owner(layer).ask(message, seconds=math.inf)  # The store's client has its own limits.
 
     async def _own(self, layer: LayerId, mailbox: Mailbox[LayerMessage]) -> None:
         path = self.path(layer)
         done: set[LayerMessage] = set()
 
         async def handle(message: LayerMessage) -> None:
-            if message in done:
+            if message in done and path.exists():
                 return
             match message:
                 case Fetch():
-                    await in_thread(self._repository.get_layer, layer, path)
+                    async with self.holdings.pinned([layer]):
+                        await in_thread(self._repository.get_layer, path)
                 case Sync():
                     await in_thread(files.sync, path)
                 case Publish():
-                    await handle(Sync())  # Or after a power loss a torn copy here would hide the repository's.
-                    await in_thread(self._repository.put_layer, path)
+                    async with self.holdings.pinned([layer]):
+                        if not await in_thread(self._repository.has_layer, layer):
+                            await handle(Sync())  # Or after a power loss a torn copy would hide the repository's.
+                            await self._put(layer)
                 case _:
                     assert_never(message)
             done.add(message)
 
         await self.leases.serve_while_held(layer, mailbox, handle)
         self._on_free()
+
+    async def _put(self, layer: LayerId) -> None:
+        if await in_thread(self._repository.link_layer, self.path(layer)):
+            return
+        async with self._packing:
+            packed = self._outgoing / layer
+            try:
+                await in_thread(partial(self._outgoing.mkdir, exist_ok=True))
+                address = await in_thread(pack, self.path(layer), packed)
+                async with self.holdings.pinned([address.name]):
+                    await in_thread(self._repository.put_packed, layer, address, packed)
+            finally:
+                packed.unlink(missing_ok=True)
+
+
+def _own_files(directory: Path) -> dict[LayerId, tuple[int, float]]:
+    """The size and age of each finished layer whose removal would free space."""
+    found = {}
+    for path in directory.iterdir():
+        with suppress(FileNotFoundError):
+            if not path.suffix and (stat := path.stat()).st_nlink == 1:
+                found[path.name] = stat.st_blocks * 512, stat.st_mtime
+    return found
 
 
 def _merge_top(stack: list[Path], target: Path) -> int:

@@ -17,11 +17,13 @@ import trio
 from msgspec.structs import replace
 
 from agentenv import files
-from agentenv.actors import catalog
+from agentenv.actors import catalog, opening
 from agentenv.actors.accounts import Accounts
 from agentenv.actors.catalog import Catalog
+from agentenv.actors.custody import Custodian
 from agentenv.actors.device import Devices
 from agentenv.actors.extension import Extension
+from agentenv.actors.holdings import Holdings
 from agentenv.actors.layer import Layers
 from agentenv.actors.memory import Memories, device_of
 from agentenv.actors.quotas import Quotas
@@ -29,17 +31,18 @@ from agentenv.actors.records import Records
 from agentenv.actors.restore import Restorer
 from agentenv.actors.sandbox import Capture, Host, OpenGuest, SandboxMessage, Start, run_sandbox
 from agentenv.actors.sweeper import Sweep, Sweeper
+from agentenv.actors.traces import Traces
 from agentenv.actors.vm import Vms
 from agentenv.config import Config
-from agentenv.errors import AgentEnvError, Busy, Conflict, Invalid
+from agentenv.errors import AgentEnvError, Busy, Conflict, Invalid, NoSpace
 from agentenv.model import DEFAULT_TAG, Accelerator, Context, Sandbox, Settings, Snapshot, Template, new_id
 from agentenv.net.network import Network, open_network
 from agentenv.storage.client import Storage, open_storage
-from agentenv.storage.database import Database, open_database
+from agentenv.storage.database import Database, free_bytes, open_database
 from agentenv.storage.repository import Repository
 from agentenv.supervisor import Address, Exit, Mailbox, Message, Restarts, Supervisor
 from agentenv.tasks import gather, in_thread
-from agentenv.vmm import kit, qemu
+from agentenv.vmm import qemu
 from agentenv.vmm.channel import Channel
 
 ROUND_SECONDS = 60
@@ -83,18 +86,18 @@ async def open_node(config: Config) -> AsyncIterator["Node"]:
 
     Leaving the block leaves running sandboxes running, with what they need. All else is taken off the host.
     """
-    home, store = config.home, config.path(config.backend.posix_fs.snapshot_store)
+    home = config.home
     with ExitStack() as stack:
         stack.enter_context(files.sole_use(home))
-        stack.enter_context(files.sole_use(store))
         has_layers = any(home.glob("layers/*"))
         database = stack.enter_context(open_database(home / "records.db", may_create=not has_layers))
-        repository = Repository(store)
-        kit_id = await in_thread(kit.ensure_kit, repository.kits, config.path(config.deps_path))
+        repository = stack.enter_context(opening.open_repository(config))
+        kit_id = await in_thread(opening.ensure_kit, repository, config)
         async with open_storage(home) as storage, open_network(home, config.network) as network:
             with closing(Node(config, database, repository, storage, network, kit_id)) as node:
                 await node.remove_strays()
                 try:
+                    await storage.configure(opening.sources(config))
                     yield node
                 finally:
                     with trio.CancelScope(shield=True):
@@ -120,6 +123,9 @@ class Node:
         self.quotas = Quotas(self.accounts, self.records)
         self.extension = Extension(config.custom_extension)
         self.layers = layers = Layers(storage_tree, home, repository, self._sweep_soon)
+        self.repository = repository
+        node_id = files.read_or_create(home / "repository-node-id", new_id())
+        self.holdings = layers.holdings = Holdings(repository, node_id, self._in_use)
         self.catalog = Catalog(repository, layers, self.quotas)
         devices, memories = Devices(storage_tree, storage, layers), Memories(storage_tree, storage, layers)
         self.vms = Vms(home, repository.kits, network, devices, memories, config.orchestrator.guest_answer_secs)
@@ -133,6 +139,8 @@ class Node:
             accounts=self.accounts,
             quotas=self.quotas,
             extension=self.extension,
+            custodian=Custodian(repository, self.holdings),
+            expiry_seconds=config.snapshot.paused_expiry_secs,
             kit=kit,
             accelerator=self.accelerator,
         )
@@ -143,6 +151,8 @@ class Node:
         tree.child("storage", storage_tree)
         self.templates = tree.child("templates", self.catalog.run)
         self.accountant = tree.child("accounts", self.accounts.run)
+        if repository.shared:
+            self.restorer.traces = tree.child("traces", Traces(repository, storage, layers).run)
         tree.child("pools", pools)
         tree.child("sandboxes", self._sandboxes)
         sweeper = Sweeper(self.records, self.catalog, layers, self.restorer, storage, repository)
@@ -179,6 +189,19 @@ class Node:
     def close(self) -> None:
         self.vms.close()
 
+    def _in_use(self) -> set[str]:
+        sandboxes = self.records.sandboxes.all()
+        snapshots = (*self.catalog.snapshots.values(), *(each.snapshot for each in sandboxes))
+        layers = {layer for snapshot in snapshots for layer in snapshot.layers}
+        return layers | self.layers.leases.held() | {each.id for each in sandboxes}
+
+    def _check_room(self) -> None:
+        if (free := free_bytes(self.config.home) >> 20) < (least := self.config.snapshot.min_free_mb):
+            raise NoSpace(
+                f"the server's disk is nearly full: {free} MiB are free, and new sandboxes need {least} "
+                "(snapshot.min_free_mb); kill sandboxes or delete snapshots"
+            )
+
     def _sweep_soon(self) -> None:
         with suppress(Busy):  # Then it has been told already.
             self._sweeper.tell(Sweep())
@@ -192,12 +215,14 @@ class Node:
 
     async def _take_care(self, _: Mailbox[None]) -> None:
         """Start the actors that no request does: each with a VM, for its deadline, and each past its retention."""
+        expiry = self.config.snapshot.paused_expiry_secs
         while True:
             self._abandoned, now = trio.Event(), time.time()
             for each in self.records.table.all():
-                if each.id not in self._sandboxes and (each.vm or each.is_past_retention(now)):
+                if each.id not in self._sandboxes and (each.vm or each.is_past_retention(now, expiry)):
                     self.sandbox(each.id)
-            with trio.move_on_after(ROUND_SECONDS):
+            await self.database.refill_reserve()
+            with trio.move_on_after(min(ROUND_SECONDS, expiry or ROUND_SECONDS)):
                 await self._abandoned.wait()
                 await trio.sleep(REVIVE_SECONDS)
 
@@ -235,6 +260,8 @@ class Node:
         self.extension.check(settings.extension_params)
         if wanted.id in self.records.table and wanted.id not in self.records.sandboxes:
             raise Conflict("the sandbox that this Idempotency-Key made has ended; use a new key")
+        if wanted.id not in self.records.table:
+            self._check_room()
         with self.layers.lease(snapshot.layers):
             made = await self._start(Start(wanted, popular=request.popular))
         if (made.settings.template_id, made.settings.metadata) != (settings.template_id, settings.metadata):
@@ -250,6 +277,7 @@ class Node:
             except AgentEnvError as error:
                 return error
 
+        self._check_room()
         with self.layers.lease() as lease:
             parent = await self.sandbox(request.sandbox_id).ask(Capture(lease, clones=request.count))
             return await gather(*[start_child] * request.count)

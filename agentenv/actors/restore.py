@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,9 +13,10 @@ from agentenv.actors import device, pool
 from agentenv.actors.capture import worth_sharing
 from agentenv.actors.layer import Layers
 from agentenv.actors.memory import device_of
+from agentenv.actors.traces import Starting
 from agentenv.actors.vm import Shape, Vm, Vms
 from agentenv.config import PoolConfig
-from agentenv.errors import AgentEnvError
+from agentenv.errors import AgentEnvError, Busy
 from agentenv.guest import wire
 from agentenv.model import Snapshot, Stack
 from agentenv.net.policy import Policy
@@ -34,6 +36,7 @@ class Restorer:
     """Three pools, each saving more than the last: network slots, spare VMMs, and warm clones of a snapshot."""
 
     def __init__(self, supervisor: Supervisor, config: PoolConfig, vms: Vms, layers: Layers) -> None:
+        self.traces: Address[Starting] | None = None  # Set if layers can be remote.
         self._supervisor, self._config, self._vms, self._layers = supervisor, config, vms, layers
         self._pools: dict[str, tuple[PoolAddress, Stack]] = {}  # Least lately used first, with the layers each needs.
         self._lasting: Stack = ()
@@ -77,6 +80,7 @@ class Restorer:
 
     async def _prepare(self, snapshot: Snapshot, clones: int, *, popular: bool = False, idle: bool = False) -> Vm:
         layers = self._layers
+        await layers.fetch_kit(snapshot.kit)
         await layers.fetch(snapshot.layers)
         # A small delta is cheapest written into a VMM that maps the base. A large one is mapped, and so shared.
         base, delta = snapshot.memory[:1], layers.paths(snapshot.memory[1:])
@@ -87,6 +91,9 @@ class Restorer:
         pooled = len(base) == 1 and self._config.vmm.enabled and wanted_again and not idle
         vm = (await _take(self._spares(shape)) if pooled else None) or await self._spawn(shape, idle=idle)
         async with self._vms.destroying_on_failure(vm):
+            if self.traces and (popular or idle):
+                with suppress(Busy):
+                    self.traces.tell(Starting(snapshot, vm.record, may_record=not idle))
             # The delta goes in before the device state, whose loading reads the guest's queues.
             write_delta = [partial(in_thread, memory.write_delta, vm.ram, delta)] if delta else []
             binds = (
@@ -105,6 +112,7 @@ class Restorer:
         return await self._vms.network.create_slot()
 
     async def _make_spare(self, shape: Shape) -> Vm:
+        await self._layers.fetch_kit(shape.kit)
         await self._layers.fetch(shape.mapped)
         async with self._vms.destroying_on_failure(await self._spawn(shape, idle=True)) as vm:
             await self._vms.confine(vm)

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from agentenv.actors.accounts import Accounts
 from agentenv.actors.capture import capture
+from agentenv.actors.custody import Custodian
 from agentenv.actors.extension import Extension, Params
 from agentenv.actors.layer import Layers, Lease
 from agentenv.actors.quotas import Quotas
@@ -50,6 +51,7 @@ RETRY_SECONDS = 10  # After a deadline that could not be acted on.
 BREACH_DELAY_SECONDS = 0.5  # So that a guest that keeps breaking the protocol cannot keep the server busy.
 MISSES_MAX = 3
 HISTORY_MAX = 32
+MOVED = "another node has taken it over"
 
 log = structlog.get_logger()
 
@@ -112,9 +114,20 @@ class Check(Message["SandboxMessage", None], frozen=True):
     """Look whether the VM is still there."""
 
 
+class Offer(Message["SandboxMessage", None], frozen=True):
+    """Let other nodes have the pause with this snapshot, whose layers are published."""
+
+    snapshot_id: str
+
+
+class Follow(Message["SandboxMessage", None], frozen=True):
+    """Make the record agree with what other nodes have done."""
+
+
 SandboxMessage = (
     Start | Pause | Connect | SetTimeout | SetEgress | SetRetention | PatchParams | Capture | OpenGuest | Kill | Check
-)
+    | Offer | Follow
+)  # fmt: skip
 
 
 class Host(msgspec.Struct, frozen=True):
@@ -128,6 +141,8 @@ class Host(msgspec.Struct, frozen=True):
     accounts: Accounts
     quotas: Quotas
     extension: Extension
+    custodian: Custodian
+    expiry_seconds: float  # The operator's, for paused sandboxes.
     kit: str
     accelerator: Accelerator
 
@@ -179,7 +194,7 @@ class _Actor:
                 await self._carry_on(self._vm)
             if self._vm:
                 await self._check_vm()
-            if self._id in self._host.records.table:
+            if self._id in self._host.records.table and not isinstance(message, Follow):
                 self._host.records.find(self._id)  # If it has just ended, that is the cause to give.
             raise
 
@@ -211,7 +226,12 @@ class _Actor:
             case OpenGuest(may_resume):
                 return await self._open_guest(may_resume=may_resume)
             case Kill():
+                await self._take()
                 await self._end("killed", "it was killed")
+            case Offer(snapshot_id):
+                await self._offer(snapshot_id)
+            case Follow():
+                await self._follow()
             case Check():
                 pass
             case _:
@@ -245,8 +265,12 @@ class _Actor:
         if sandbox is None:
             return
         self._lease.hold(sandbox.snapshot.layers)
-        if sandbox.is_past_retention(time.time()):
-            await self._end("retention", "it stayed paused for longer than it was to be kept")
+        if sandbox.is_past_retention(time.time(), self._host.expiry_seconds):
+            try:
+                await self._take()
+                await self._end("retention", "it stayed paused for longer than it was to be kept")
+            except AgentEnvError as error:  # The caretaker's next round looks again.
+                log.warning("cannot end a sandbox that is past its retention", error=str(error))
         if not self._is_running:  # If it is, the alarm goes off at once and adopts its VM.
             await self._drop_vm()
 
@@ -368,6 +392,7 @@ class _Actor:
             snapshot=replace(sandbox.snapshot, disk=(), drives=(), memory=(), device_state=None, context=Context()),
             settings=Settings(team=sandbox.settings.team, template_id=sandbox.settings.template_id),
             context=Context(),
+            offer=None,
         )
         await self._write(self._moved("end", remains, f"ended: {message}", ending=Ending(reason, message, time.time())))
         log.info("ended", reason=reason, detail=message)
@@ -376,6 +401,42 @@ class _Actor:
             self._vm.channel.close(f"the sandbox has ended: {message}")
         if sandbox.state == "running":
             await self._host.extension.stopped(sandbox)
+
+    # Other nodes
+
+    async def _offer(self, snapshot_id: str) -> None:
+        sandbox = self._record
+        if (sandbox.state, sandbox.snapshot.id) != ("paused", snapshot_id):
+            raise Conflict(f"sandbox {self._id!r} was resumed before its upload had ended")
+        if not sandbox.offer:  # Durable first, so that after a crash this node does not resume it unasked.
+            await self._write(replace(sandbox, offer="begun", offer_id=new_id()))
+        if self._record.offer == "begun":
+            await self._host.custodian.offer(self._record)
+            await self._write(replace(self._record, offer="made"))
+
+    async def _take(self) -> None:
+        """Before any change to a paused sandbox. With no offer there is nobody to ask."""
+        if not (sandbox := self._record).offer:
+            return
+        if not await self._host.custodian.take(sandbox):
+            await self._end("moved", MOVED)
+            raise NotFound(f"sandbox {self._id!r} was not found: {MOVED}")
+        await self._write(replace(sandbox, offer=None))
+
+    async def _follow(self) -> None:
+        sandbox = self._host.records.table.get(self._id)
+        if sandbox and not sandbox.offer and not (sandbox.ending and sandbox.ending.reason == "moved"):
+            return
+        custody = await self._host.custodian.look_up(self._id)
+        if sandbox and not sandbox.ending:
+            if self._host.custodian.stands(sandbox, custody):
+                if custody and not custody.offer and sandbox.offer == "made":  # Taken here, just before a crash.
+                    await self._take()
+                return
+            await self._end("moved", MOVED)
+        if custody and custody.offer:
+            await self._drop_vm()
+            await self._write(custody.offer)
 
     # Requests
 
@@ -398,7 +459,8 @@ class _Actor:
                 f"sandbox {self._id!r} did not answer at its deadline, so only its disk was kept; "
                 "connect with memory=false to boot it from that"
             )
-        sandbox = replace(sandbox, timeout_seconds=seconds, unresponsive_at_pause=False)
+        await self._take()
+        sandbox = replace(self._record, timeout_seconds=seconds, unresponsive_at_pause=False)
         if not keep_memory:
             sandbox = replace(sandbox, snapshot=replace(sandbox.snapshot, memory=(), device_state=None))
         with self._host.quotas.admitting(sandbox):
@@ -434,6 +496,7 @@ class _Actor:
 
     async def _set_retention(self, seconds_max: int | None) -> None:
         """For a paused sandbox the time counts from now."""
+        await self._take()
         sandbox = self._record
         settings = replace(
             sandbox.settings, lifecycle=replace(sandbox.settings.lifecycle, paused_seconds_max=seconds_max)

@@ -1,9 +1,11 @@
 """All that the API can reach: the node, and what is built on top of it."""
 
 from agentenv.actors.builds import Builds
+from agentenv.actors.collector import Collector
 from agentenv.actors.images import Images
 from agentenv.actors.monitoring import Monitoring
 from agentenv.actors.node import Node
+from agentenv.actors.sharing import Sharing
 
 
 class Services:
@@ -11,6 +13,8 @@ class Services:
 
     def __init__(self, node: Node) -> None:
         self.node = node
+        self.sharing = Sharing(node)
+        self.collector = Collector(node)
         self.monitoring = Monitoring(node)
         self.images = Images(node)
         self.builds = Builds(node, self.images)

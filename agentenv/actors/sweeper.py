@@ -1,4 +1,4 @@
-"""The only place that deletes layers: mark what records, templates, leases and devices name, and sweep the rest."""
+"""Deletes a node's layers, and nothing else does: mark what records, templates, leases and devices name, and sweep."""
 
 import os
 import time
@@ -15,6 +15,7 @@ from agentenv.actors.records import Records
 from agentenv.actors.restore import Restorer
 from agentenv.errors import AgentEnvError
 from agentenv.storage.client import Storage
+from agentenv.storage.objects import Directory
 from agentenv.storage.repository import Repository
 from agentenv.supervisor import Mailbox, Message
 from agentenv.tasks import in_thread
@@ -43,7 +44,9 @@ class Sweeper:
         repository: Repository,
     ) -> None:
         self._records, self._catalog, self._layers, self._restorer = records, catalog, layers, restorer
-        self._storage, self._repository = storage, repository
+        self._storage = storage
+        objects = repository.objects  # What is shared is the collector's to delete.
+        self._published = objects.root / "layers" if isinstance(objects, Directory) and not repository.shared else None
         self._marking_seconds = 0.0
 
     async def run(self, mailbox: Mailbox[Sweep]) -> None:
@@ -66,7 +69,7 @@ class Sweeper:
     async def _sweep(self) -> None:
         # Listed first: a file that appears later is no candidate, and one that is listed was leased before it was made.
         local = await in_thread(os.listdir, self._layers.directory)
-        published = await in_thread(os.listdir, self._repository.layers)
+        published = await in_thread(os.listdir, self._published) if self._published else []
         served = {layer for stack in (await self._storage.devices()).values() for layer in stack}
 
         # No await from here until the files have lost their names, so nobody can take one up meanwhile.
@@ -76,7 +79,8 @@ class Sweeper:
         leased = self._layers.leases.held()
         self._restorer.retire_all_but(named | recorded)
         doomed = _unname(self._layers.directory, local, named | leased | recorded | served)
-        doomed += _unname(self._repository.layers, published, named | leased)
+        if self._published:
+            doomed += _unname(self._published, published, named | leased)
         self._marking_seconds = time.perf_counter() - began
 
         for path in doomed:  # Freeing a large file takes a while.

@@ -1,23 +1,29 @@
 """The node's SQLite file: tables of records by id, each held in memory too, so that reading never waits."""
 
+import os
 import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import msgspec
 import trio
 
+from agentenv import files
 from agentenv.errors import AgentEnvError, Damaged, NoSpace
 
 VERSION = 1
+RESERVE_BYTES = 32 << 20
+RESERVE_STEP_BYTES = 256 << 10  # Little at a time, since running guests take whatever is free.
 T = TypeVar("T")
+
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
 
 
 class Database:
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: sqlite3.Connection, reserve: Path) -> None:
+        self._connection, self._reserve = connection, reserve
         self._one_writer = trio.CapacityLimiter(1)
 
     def rows(self, table: str) -> list[tuple[str, bytes]]:
@@ -28,11 +34,41 @@ class Database:
         """Durable once it returns. It cannot be cancelled, so the caller always learns the outcome."""
         with trio.CancelScope(shield=True):
             try:
-                await trio.to_thread.run_sync(self._connection.execute, statement, parameters, limiter=self._one_writer)
+                await trio.to_thread.run_sync(self._execute, statement, parameters, limiter=self._one_writer)
             except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+                if error.sqlite_errorcode in _NO_ROOM:
                     raise NoSpace("the server's disk is full") from error
                 raise AgentEnvError(f"the server cannot write its records: {error}") from error
+
+    async def refill_reserve(self) -> None:
+        """Keep space back for commits, so that a sandbox can be killed when the disk is full."""
+
+        def refill() -> None:
+            with suppress(OSError), files.opened(self._reserve, os.O_CREAT | os.O_WRONLY) as fd:
+                if free_bytes(self._reserve) > 2 * RESERVE_BYTES:
+                    os.posix_fallocate(fd, 0, RESERVE_BYTES)
+
+        await trio.to_thread.run_sync(refill, limiter=self._one_writer)
+
+    def _spend_reserve(self) -> bool:
+        """Free a little of it, if any is left."""
+        if size := self._reserve.stat().st_size if self._reserve.exists() else 0:
+            os.truncate(self._reserve, max(0, size - RESERVE_STEP_BYTES))
+        return size > 0
+
+    def _execute(self, statement: str, parameters: tuple[object, ...]) -> None:
+        while True:
+            try:
+                self._connection.execute(statement, parameters)
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode not in _NO_ROOM or not self._spend_reserve():
+                    raise
+
+
+def free_bytes(path: Path) -> int:
+    disk = os.statvfs(path)
+    return disk.f_bavail * disk.f_frsize
 
 
 class Table(Mapping[str, T], Generic[T]):
@@ -86,6 +122,6 @@ def open_database(path: Path, *, may_create: bool) -> Iterator[Database]:
                 f"user_version = {VERSION}",
             ):
                 connection.execute(f"PRAGMA {pragma}")
-            yield Database(connection)
+            yield Database(connection, path.with_suffix(".reserve"))
     except sqlite3.DatabaseError as error:
         raise Damaged(f"cannot use {path}: {error}") from None

@@ -21,6 +21,7 @@ from agentenv.http.control import (
     observing,
     openapi,
     operator,
+    repository,
     sandboxes,
     secrets,
     snapshots,
@@ -32,7 +33,7 @@ from agentenv.http.traffic.request import Scope
 from agentenv.tasks import within
 
 BODY_IDLE_SECONDS_MAX = 120
-_AREAS = (sandboxes, listing, observing, snapshots, templates, images, secrets, accounts, nodes, operator)
+_AREAS = (sandboxes, listing, observing, snapshots, templates, images, secrets, accounts, nodes, operator, repository)
 ROUTES = Routes(route for area in _AREAS for route in area.route)
 
 log = structlog.get_logger()

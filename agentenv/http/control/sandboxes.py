@@ -40,7 +40,7 @@ async def create(call: Call, body: shapes.NewSandbox) -> Reply[Connection]:
                 image, team=call.team, lease=lease, cpus=body.cpu_count, memory_mib=body.memory_mb
             )
             return await start(call, body, snapshot, image)
-    template, snapshot = call.node.catalog.resolve(call.team, body.template_id)
+    template, snapshot = await call.services.sharing.resolve(call.team, body.template_id)
     machine = _sized(snapshot.machine, body, fixed=bool(snapshot.memory))
     return await start(call, body, replace(snapshot, machine=machine), template.id, template.name)
 
@@ -79,23 +79,27 @@ async def start(
 @route("GET", "/sandboxes/<sandbox_id>", 200)
 async def get(call: Call, sandbox_id: str) -> Detail:
     """Describe a running or paused sandbox. For one that has ended, the 404 says why."""
-    return shapes.detail(call.node.records.find(sandbox_id, call.team), call.node.config.domains[0])
+    return shapes.detail(await call.services.sharing.find(sandbox_id, call.team), call.node.config.domains[0])
 
 
 @route("DELETE", "/sandboxes/<sandbox_id>", 204)
 async def kill(call: Call, sandbox_id: str) -> None:
     """End a running or paused sandbox."""
+    await call.services.sharing.find(sandbox_id, call.team)
     await actor_of(call, sandbox_id).ask(sandbox.Kill())
 
 
 class PauseRequest(Shape, frozen=True):
     memory: bool = True
+    wait_for_upload: bool = False
 
 
 @route("POST", "/sandboxes/<sandbox_id>/pause", 204)
 async def pause(call: Call, sandbox_id: str, body: PauseRequest) -> None:
-    """Answered once the sandbox is durable on this node. Without `memory` only its disk is kept."""
+    """Answered once it is durable on this node, or also in a shared repository. Without `memory` its disk is kept."""
     await actor_of(call, sandbox_id).ask(sandbox.Pause(body.memory))
+    if body.wait_for_upload:
+        await call.services.sharing.offer(sandbox_id)
 
 
 class ConnectRequest(Shape, frozen=True):
@@ -109,7 +113,7 @@ class ConnectRequest(Shape, frozen=True):
 @route("POST", "/v2/sandboxes/<sandbox_id>/connect", 200, 201)
 async def connect(call: Call, sandbox_id: str, body: ConnectRequest) -> Reply[Connection]:
     """Resume the sandbox if it is paused (201). The deadline of a running one only ever moves later."""
-    _sized(call.node.records.find(sandbox_id, call.team).snapshot.machine, body, fixed=True)
+    _sized((await call.services.sharing.find(sandbox_id, call.team)).snapshot.machine, body, fixed=True)
     record, resumed = await actor_of(call, sandbox_id).ask(sandbox.Connect(body.timeout, body.memory))
     return Reply(_connection(call, record), 201 if resumed else 200)
 

@@ -1,0 +1,50 @@
+"""Garbage collection of a shared repository, and the expiry of unnamed snapshots."""
+
+import time
+from contextlib import suppress
+from functools import partial
+
+import trio
+
+from agentenv.actors import catalog
+from agentenv.actors.node import ROUND_SECONDS, Node
+from agentenv.actors.sharing import repeat
+from agentenv.errors import Conflict, NotFound
+from agentenv.storage import garbage
+from agentenv.tasks import in_thread
+
+
+class Collector:
+    def __init__(self, node: Node) -> None:
+        self._node, config = node, node.config.snapshot
+        self._one_at_a_time = trio.Lock()
+        if node.repository.shared and config.gc_interval_secs:
+            node.supervisor.child("collector", partial(repeat, self.collect, config.gc_interval_secs))
+        if seconds := config.unnamed_expiry_secs:
+            node.supervisor.child("expiry", partial(repeat, self._expire, min(seconds, ROUND_SECONDS)))
+
+    async def collect(self, *, dry_run: bool = False) -> garbage.Report:
+        """A repository of the node's own is only reported on: the sweeper empties it as things are freed."""
+        repository = self._node.repository
+        async with self._one_at_a_time:
+            if repository.shared:
+                await self._node.holdings.announce()
+            report = await in_thread(partial(garbage.collect, repository, dry_run=dry_run or not repository.shared))
+        return report if repository.shared else garbage.Report(report.usage, {}, {})
+
+    async def forget(self, node_id: str) -> None:
+        """Give up what a node that will never return has held."""
+        objects, key = self._node.repository.objects, f"nodes/{node_id}.json"
+        if node_id == self._node.holdings.node_id:
+            raise Conflict(f"node {node_id!r} is this one, which is running")
+        if key not in await in_thread(objects.list, "nodes"):
+            raise NotFound(f"the repository knows no node {node_id!r}")
+        await in_thread(objects.delete, key)
+
+    async def _expire(self) -> None:
+        node = self._node
+        before = time.time() - node.config.snapshot.unnamed_expiry_secs
+        for each in list(node.catalog.templates.values()):
+            if each.team and each.sandbox_id and not each.name and each.created_at < before:
+                with suppress(NotFound):
+                    await node.templates.ask(catalog.Delete(each.team, each.id))

@@ -1,0 +1,195 @@
+"""The two places that a repository can be in, a directory or an S3 bucket, behind one interface. Every call blocks.
+
+An object appears whole or not at all, and is durable when the call that wrote it returns.
+"""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from agentenv import files
+from agentenv.errors import Conflict, NotFound
+from agentenv.model import new_id
+from agentenv.storage.fetching import InFile, InStore
+from agentenv.storage.settings import OssConfig, open_store, reporting_store_errors
+
+if TYPE_CHECKING:
+    from obstore import PutMode
+
+PART_BYTES_MIN = 8 << 20
+PARTS_MAX = 10_000  # S3's own limit.
+PARTS_AT_ONCE = 4
+RECORD_RETRIES = 3  # Somebody waits for these, so an outage must soon be an error.
+
+
+class Listed(NamedTuple):
+    size: int
+    modified: float
+    stamp: str  # Changes when the content does.
+
+
+class Stored(NamedTuple):
+    content: bytes
+    version: str  # For `swap`.
+
+
+class Objects(Protocol):
+    def get(self, key: str) -> Stored | None: ...
+
+    def exists(self, key: str) -> bool: ...
+
+    def list(self, folder: str) -> dict[str, Listed]:
+        """By key, at any depth."""
+
+    def put(self, key: str, content: bytes) -> None: ...
+
+    def swap(self, key: str, content: bytes, version: str | None) -> bool:
+        """Write only if the object still has this version, or with None if there is none."""
+
+    def upload(self, key: str, source: Path) -> None: ...
+
+    def download(self, key: str, target: Path) -> None: ...
+
+    def delete(self, key: str) -> None: ...
+
+    def place(self, key: str) -> InFile | InStore:
+        """Where the fetcher finds it."""
+
+
+class Directory:
+    """Several hosts may share it if `flock` works across them."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def get(self, key: str) -> Stored | None:
+        try:
+            content = (self.root / key).read_bytes()
+        except FileNotFoundError:
+            return None
+        return Stored(content, hashlib.sha256(content).hexdigest())
+
+    def exists(self, key: str) -> bool:
+        return (self.root / key).exists()
+
+    def list(self, folder: str) -> dict[str, Listed]:
+        found = {}
+        for directory, _, names in os.walk(self.root / folder, onerror=_raise_unless_missing):
+            for path in (Path(directory, name) for name in names):
+                with suppress(FileNotFoundError):
+                    stat = path.stat()
+                    stamp = f"{stat.st_ino}/{stat.st_mtime_ns}/{stat.st_size}"
+                    found[str(path.relative_to(self.root))] = Listed(stat.st_blocks * 512, stat.st_mtime, stamp)
+        return found
+
+    def put(self, key: str, content: bytes) -> None:
+        with self._creating(key) as scratch:
+            scratch.touch(0o600)
+            scratch.write_bytes(content)
+
+    def swap(self, key: str, content: bytes, version: str | None) -> bool:
+        with files.opened(self.root / "swap.lock", os.O_CREAT | os.O_RDWR) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            found = self.get(key)
+            if unchanged := (found.version if found else None) == version:
+                self.put(key, content)
+        return unchanged
+
+    def upload(self, key: str, source: Path) -> None:
+        with self._creating(key) as scratch:
+            files.link_or_copy(source, scratch)
+
+    def download(self, key: str, target: Path) -> None:
+        files.link_or_copy(self.root / key, target)
+
+    def delete(self, key: str) -> None:
+        path = self.root / key
+        with suppress(FileNotFoundError):
+            path.unlink()
+            files.sync(path.parent)
+        if key.count("/") > 1:
+            with suppress(OSError):
+                path.parent.rmdir()
+
+    def place(self, key: str) -> InFile:
+        return InFile(str(self.root / key))
+
+    @contextmanager
+    def _creating(self, key: str) -> Iterator[Path]:
+        """The scratch name is unique, since two nodes may write the same key at once."""
+        target, scratch = self.root / key, self.root / "scratch" / new_id()
+        scratch.parent.mkdir(exist_ok=True)
+        try:
+            yield scratch
+            files.sync(scratch)
+            is_new = not target.parent.exists()
+            target.parent.mkdir(parents=True, exist_ok=True)
+            scratch.rename(target)
+        finally:
+            scratch.unlink(missing_ok=True)
+        for directory in Path(key).parents if is_new else [Path(key).parent]:
+            files.sync(self.root / directory)
+
+
+def _raise_unless_missing(error: OSError) -> None:
+    """A folder that cannot be read must not pass for an empty one: all that it names would look like garbage."""
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
+class Bucket:
+    def __init__(self, config: OssConfig) -> None:
+        with reporting_store_errors("the repository"):
+            self._records, self._bulk = open_store(config, retries=RECORD_RETRIES), open_store(config)
+
+    def get(self, key: str) -> Stored | None:
+        with suppress(NotFound), reporting_store_errors(key):
+            result = self._records.get(key)
+            version = result.meta["e_tag"] or ""
+            return Stored(result.bytes().to_bytes(), version)
+        return None
+
+    def exists(self, key: str) -> bool:
+        with suppress(NotFound), reporting_store_errors(key):
+            return bool(self._records.head(key))
+        return False
+
+    def list(self, folder: str) -> dict[str, Listed]:
+        with reporting_store_errors(folder):
+            return {
+                each["path"]: Listed(each["size"], each["last_modified"].timestamp(), each["e_tag"] or new_id())
+                for each in self._records.list(folder).collect()
+            }
+
+    def put(self, key: str, content: bytes) -> None:
+        with reporting_store_errors(key):
+            self._records.put(key, content, use_multipart=False)
+
+    def swap(self, key: str, content: bytes, version: str | None) -> bool:
+        """False may also be the answer to a repeat of a write that did happen, so look before giving up."""
+        mode: PutMode = "create" if version is None else {"e_tag": version}
+        with suppress(Conflict, NotFound), reporting_store_errors(key):
+            self._records.put(key, content, mode=mode, use_multipart=False)
+            return True
+        return False
+
+    def upload(self, key: str, source: Path) -> None:
+        part_bytes = max(PART_BYTES_MIN, -(-source.stat().st_size // PARTS_MAX))
+        with reporting_store_errors(key):
+            self._bulk.put(key, source, chunk_size=part_bytes, max_concurrency=PARTS_AT_ONCE)
+
+    def download(self, key: str, target: Path) -> None:
+        with target.open("wb") as file, reporting_store_errors(key):
+            for piece in self._bulk.get(key).stream():
+                file.write(piece)
+
+    def delete(self, key: str) -> None:
+        with suppress(NotFound), reporting_store_errors(key):
+            self._records.delete(key)
+
+    def place(self, key: str) -> InStore:
+        return InStore(key)
