@@ -7,12 +7,20 @@ import platform
 import re
 from pathlib import Path
 
-from benches import api, builds, gvisor, images, main_job, network, traffic
+from benches import api, blocks, builds, gvisor, images, main_job, network, traffic
 from tests import registry
 from tests.prepared import ROOT, download
 from tests.running_server import enter_closed_network
 
-SUITES = {"main": main_job, "api": api, "traffic": traffic, "network": network, "images": images, "builds": builds}
+SUITES = {
+    "main": main_job,
+    "api": api,
+    "traffic": traffic,
+    "network": network,
+    "images": images,
+    "builds": builds,
+    "blocks": blocks,
+}
 
 
 def table(heading, rows):
@@ -41,6 +49,7 @@ def main():
     download()
     registry.download()
     gvisor.download()
+    blocks.download()
     enter_closed_network()
 
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]

@@ -23,6 +23,7 @@ from agentenv.http.traffic import Traffic
 from agentenv.supervisor import Mailbox
 
 BACKLOG = 4096
+PROBE_AFTER_SECONDS = 120
 IDLE_SECONDS = 620  # Longer than any client keeps an idle connection, so that reuse cannot race with our closing it.
 
 log = structlog.get_logger()
@@ -47,6 +48,9 @@ def _bind(address: str, setting: str) -> socket.socket:
     host, _, port = address.rpartition(":")
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    # Connections inherit this. A client that vanishes under an idle stream would otherwise hold it for ever.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PROBE_AFTER_SECONDS)
     try:
         listener.bind((host.strip("[]"), int(port)))
     except OSError as error:

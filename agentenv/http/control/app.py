@@ -27,7 +27,7 @@ from agentenv.http.control import (
     snapshots,
     templates,
 )
-from agentenv.http.control.routing import Call, Route, Routes
+from agentenv.http.control.routing import Call, Download, Route, Routes
 from agentenv.http.traffic.exchange import Receive, Send
 from agentenv.http.traffic.request import Scope
 from agentenv.tasks import within
@@ -82,6 +82,10 @@ class Control:
         # A list may come as `a=1,2` or as `a=1&a=2`. Taking only the first would silently widen or narrow a filter.
         query = {name: ",".join(values) for name, values in request.args.lists()} if route.query else {}
         reply = await route.answer(call, path, query)
+        if isinstance(reply.value, Download):
+            response = Response(reply.value.chunks, content_type="application/octet-stream")
+            response.timeout = None
+            return response
         return _json(reply.value, reply.status or route.statuses[0], reply.headers)
 
 

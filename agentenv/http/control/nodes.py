@@ -86,7 +86,7 @@ async def get_node(call: Call, node_id: str, query: NodeQuery) -> NodeInfo:
 
 async def _describe(call: Call) -> NodeInfo:
     node, config = call.node, call.node.config
-    disks = await in_thread(_disks, config.home, config.path(config.backend.posix_fs.snapshot_store))
+    disks = await in_thread(_disks, config.home, node.repository.kits)
     sandboxes, memory = node.records.sandboxes.all(), psutil.virtual_memory()
     running = [each.snapshot.machine for each in sandboxes if each.state == "running"]
     paused = [each.snapshot.machine for each in sandboxes if each.state == "paused"]

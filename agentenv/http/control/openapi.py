@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from agentenv.http.control.routing import Route
+from agentenv.http.control.routing import Download, Route
 
 Json = dict[str, Any]
 
@@ -22,7 +22,7 @@ class Error(msgspec.Struct, omit_defaults=True):
 
 
 def document(routes: Sequence[Route]) -> Json:
-    kinds = [Error, *(kind for route in routes for kind in (route.body, route.reply) if kind)]
+    kinds = [Error, *(kind for route in routes for kind in (route.body, route.reply) if kind not in (None, Download))]
     schemas, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     schema_of = {id(kind): schema for kind, schema in zip(kinds, schemas, strict=True)}
     paths: dict[str, Json] = {}
@@ -41,6 +41,8 @@ def document(routes: Sequence[Route]) -> Json:
 
 def _operation(route: Route, schema_of: dict[int, Json]) -> Json:
     def content(kind: object) -> Json:
+        if kind is Download:
+            return {"content": {"application/octet-stream": {}}}
         return {"content": {"application/json": {"schema": schema_of[id(kind)]}}}
 
     responses = {

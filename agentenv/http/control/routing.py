@@ -5,7 +5,7 @@ A handler takes a `Call`, then its path parameters, and `body` or `query` if it 
 
 import base64
 import heapq
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from typing import Annotated, Any, Generic, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -48,6 +48,12 @@ class Reply(msgspec.Struct, Generic[T], frozen=True):
     value: T
     status: int | None = None
     headers: Mapping[str, str] = {}
+
+
+class Download(msgspec.Struct, frozen=True):
+    """A reply that is a file, not JSON."""
+
+    chunks: AsyncGenerator[bytes, None]
 
 
 class Route:
