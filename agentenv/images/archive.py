@@ -19,7 +19,7 @@ from agentenv.storage.files import write_all
 from agentenv.tasks import in_thread
 
 MEMBERS_MAX = 20_000
-HEADER_BYTES_MAX = 4096
+HEADER_BYTES_MAX = 8192
 LINKS_MAX = 8
 
 T = TypeVar("T")
@@ -78,7 +78,9 @@ class Archive:
         """Its only image, or else the one of that name."""
         if "/manifest.json" in self._files:  # Newer Dockers add an index, but it names platforms that they left out.
             saved = oci.decode(await self._whole("manifest.json"), list[_Saved], "manifest.json")
-            chosen = _choose([(each.repo_tags or (), each) for each in saved], name)[0]
+            chosen, *others = _choose([(each.repo_tags or (), each) for each in saved], name)
+            if others and not chosen.repo_tags:
+                raise Invalid(f"the archive has {len(saved)} images with no names; save one, or tag them first")
             config = await self._whole(chosen.config)
             blobs = [(_plain(path), self._find(path)[1]) for path in chosen.layers or ()]
             return oci.image_of(oci.digest_of(config), config, blobs)
@@ -128,12 +130,17 @@ def _blob_path(digest: str) -> str:
     return f"blobs/{digest.replace(':', '/')}"
 
 
+def _short(name: str) -> str:
+    """Without what Docker and Podman add to a short name."""
+    return name.removeprefix("docker.io/").removeprefix("library/").removeprefix("localhost/")
+
+
 def _choose(named: list[tuple[tuple[str, ...], T]], wanted: Reference) -> list[T]:
     """Several with the same names are one image's platforms."""
     if len({names for names, _ in named}) == 1:
         return [each for _, each in named]
-    spellings = {str(wanted), wanted.tag, f"docker.io/{wanted}", f"docker.io/library/{wanted}", f"localhost/{wanted}"}
-    if chosen := [each for names, each in named if spellings.intersection(names)]:
-        return chosen
+    for spelling in (_short(str(wanted)), wanted.tag):  # An OCI layout may have only the tags.
+        if chosen := [each for names, each in named if spelling in map(_short, names)]:
+            return chosen
     held = ", ".join(name[:200] for names, _ in named[:20] for name in names[:3])
     raise Invalid(f"the archive has {len(named)} images, so the name must be one of theirs: {held}")

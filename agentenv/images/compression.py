@@ -1,6 +1,7 @@
 """Streams that may be compressed. As in Docker, their first bytes say how."""
 
 import io
+import re
 from collections.abc import AsyncIterator, Callable, Iterator
 
 import trio
@@ -50,7 +51,9 @@ def decompressed(take: Callable[[], bytes], bytes_max: int, what: str) -> Iterat
     """`take` gives large chunks, and then empty ones. Blocks."""
     stream = as_file(take)
     read: Callable[[int], bytes] = stream.read
-    magic = stream.peek(4)[:4]
+    if re.match(rb"\xfd7zXZ\0|BZh\d1AY&SY", start := stream.peek(10)):
+        raise Invalid(f"{what} is compressed with xz or bzip2; use gzip or zstd")
+    magic = start[:4]
     if magic.startswith(b"\x1f\x8b"):
         read = igzip.GzipFile(fileobj=stream).read  # type: ignore[no-untyped-call]
     elif magic == b"\x28\xb5\x2f\xfd" or magic[1:] == b"\x2a\x4d\x18":  # A frame, or a skippable one.

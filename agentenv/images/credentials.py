@@ -16,6 +16,8 @@ from agentenv.tasks import in_thread, within
 IDENTITY_TOKEN = "<token>"  # As the user name, it says that the password is an OAuth refresh token.
 HELPER_SECONDS_MAX = 30
 
+_WHOLE_HOST = re.compile(r"(\w+://)?[^/]+(/v[12])?/?")
+
 
 class Credentials(msgspec.Struct, frozen=True):
     username: str
@@ -58,7 +60,9 @@ async def stored_for(registry: str, configured_file: str) -> Credentials | None:
     helpers = {registry_named(name): helper for name, helper in (config.cred_helpers or {}).items()}
     if (helper := helpers.get(registry, config.creds_store)) and (found := await _ask_helper(helper, registry)):
         return found
-    login = {registry_named(name): each for name, each in (config.auths or {}).items()}.get(registry, _Login())
+    # Under longer paths are other secrets: a web login leaves `https://index.docker.io/v1/refresh-token`.
+    logins = {registry_named(name): each for name, each in (config.auths or {}).items() if _WHOLE_HOST.fullmatch(name)}
+    login = logins.get(registry, _Login())
     if login.identitytoken:
         return Credentials(IDENTITY_TOKEN, login.identitytoken)
     if login.auth:
@@ -80,6 +84,6 @@ async def _ask_helper(helper: str, registry: str) -> Credentials | None:
     if not done.returncode:
         reply = decode(done.stdout, _HelperReply, f"the answer of {program}")
         return Credentials(reply.username, reply.secret) if reply.secret else None
-    if re.search(rb"credentials not found", done.stdout + done.stderr):
+    if b"credentials not found" in done.stdout + done.stderr:
         return None
     raise AgentEnvError(f"{program} ended with status {done.returncode} when asked about {registry}")

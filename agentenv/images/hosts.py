@@ -21,9 +21,12 @@ from agentenv.errors import Forbidden
 
 TIMEOUT = httpx.Timeout(60, connect=10)
 
+# The metadata services that are not link-local: Alibaba's, Azure's, and those of AWS and Google over IPv6.
+_METADATA = frozenset(map(ipaddress.ip_address, ("100.100.100.200", "168.63.129.16", "fd00:ec2::254", "fd20:ce::254")))
+
 
 class Distance(enum.IntEnum):
-    NEVER = 0  # Link-local, where clouds keep their metadata services, and what is no host at all.
+    NEVER = 0  # Link-local addresses, clouds' metadata services, and what is no host at all.
     LOOPBACK = 1
     PRIVATE = 2
     PUBLIC = 3
@@ -32,7 +35,7 @@ class Distance(enum.IntEnum):
 def distance_of(text: str) -> Distance:
     address = ipaddress.ip_address(text)
     address = getattr(address, "ipv4_mapped", None) or address
-    if address.is_link_local or address.is_multicast or address.is_unspecified:
+    if address.is_link_local or address.is_multicast or address.is_unspecified or address in _METADATA:
         return Distance.NEVER
     return Distance.LOOPBACK if address.is_loopback else Distance.PUBLIC if address.is_global else Distance.PRIVATE
 
@@ -104,7 +107,7 @@ async def _resolve(name: str, *, may_fail: bool) -> list[str]:
         if may_fail:
             return []
         raise httpx.ConnectError(f"the name {name} does not resolve") from None
-    return sorted({str(each[4][0]) for each in found})
+    return list(dict.fromkeys(str(each[4][0]) for each in found))  # The resolver puts first what this host can reach.
 
 
 @functools.cache

@@ -18,10 +18,12 @@ class _Forward:
 
     def __init__(self, stream: BinaryIO, header_bytes_max: int) -> None:
         self._stream, self._position, self._header_bytes_max = stream, 0, header_bytes_max
+        self.member_start = 0
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= self._header_bytes_max:
-            raise TooLarge(f"a tar header claims {size} bytes, and the limit is {self._header_bytes_max}")
+        """Only headers are read this way. A member can have a chain of them, all of which `tarfile` keeps."""
+        if size < 0 or self._position + size - self.member_start > self._header_bytes_max:
+            raise TooLarge(f"a tar header claims more than the limit of {self._header_bytes_max} bytes")
         return self.take(size)
 
     def take(self, size: int) -> bytes:
@@ -49,6 +51,12 @@ class _Member(tarfile.TarInfo):
         except tarfile.EmptyHeaderError:  # type: ignore[attr-defined]
             raise tarfile.EOFHeaderError from None  # type: ignore[attr-defined]
 
+    def _proc_pax(self, archive: tarfile.TarFile) -> Any:
+        """Docker ignores global headers. `tarfile` would gather them, and apply them to all later members."""
+        if self.type == tarfile.XGLTYPE:
+            return self._proc_builtin(archive)  # type: ignore[attr-defined]
+        return super()._proc_pax(archive)  # type: ignore[misc]
+
 
 class Members:
     def __init__(self, stream: BinaryIO, *, count_max: int, header_bytes_max: int) -> None:
@@ -60,9 +68,11 @@ class Members:
             if not (member := self._archive.next()):
                 return
             self._archive.members.clear()  # type: ignore[attr-defined]
-            yield member
+            if member.type != tarfile.XGLTYPE:
+                yield member
             self._file.seek(self._archive.offset)
-            self._archive.offset = self._file.tell()  # Some tools leave out the last padding, and Docker allows that.
+            # Some tools leave out the last padding, and Docker allows that.
+            self._archive.offset = self._file.member_start = self._file.tell()
         raise TooLarge(f"it has over {self._count_max} members")
 
     def pieces(self, member: tarfile.TarInfo) -> Iterator[tuple[int, bytes]]:

@@ -54,7 +54,7 @@ class Manifest(Struct, frozen=True):
     layers: tuple[Descriptor, ...] | None = None
 
 
-class _RunConfig(Struct, frozen=True, rename="pascal"):
+class _RunConfig(Struct, frozen=True, rename=lambda name: name.replace("_", "")):
     user: Text | None = None
     working_dir: Text | None = None
     env: tuple[Text, ...] | None = None
@@ -70,7 +70,7 @@ class _RootFs(Struct, frozen=True):
 
 
 class _Config(Platform, frozen=True):
-    config: _RunConfig | None = None
+    config: dict[str, Any] | None = None
     rootfs: _RootFs = _RootFs()
 
 
@@ -136,7 +136,7 @@ def image_of(digest: str, config_json: bytes, blobs: list[tuple[str, int]]) -> I
     if len(blobs) > LAYERS_MAX:
         raise Invalid(f"the image has {len(blobs)} layers, and the limit is {LAYERS_MAX}")
     layers = tuple(Layer(*blob, diff_id) for blob, diff_id in zip(blobs, diff_ids, strict=True))
-    return Image(digest, layers, _context(config.config or _RunConfig()))
+    return Image(digest, layers, _context(config.config or {}))
 
 
 async def _checked(source: Source, descriptor: Descriptor) -> bytes:
@@ -157,10 +157,14 @@ def _for_our_platform(manifests: tuple[Descriptor, ...]) -> Descriptor:
     raise Invalid(f"the image has no variant for linux/amd64, only for: {offered or 'nothing'}")
 
 
-def _context(run: _RunConfig) -> Context:
+def _context(fields: dict[str, Any]) -> Context:
+    """Docker takes their names in any letter case, and configs that people write, as for Nix, rely on that."""
+
     def words(command: tuple[str, ...] | str | None) -> tuple[str, ...]:
         return (command,) if isinstance(command, str) else command or ()
 
+    lowered = msgspec.json.encode({name.lower(): value for name, value in fields.items()})
+    run = decode(lowered, _RunConfig, "the image's config")
     pairs = (each.partition("=") for each in run.env or ())
     return Context(
         user=run.user or "root",

@@ -61,4 +61,4 @@ def registry_named(text: str) -> str:
 
 
 def _without_password(text: str) -> str:
-    return re.sub(r":[^:@/]*@(?!sha)", ":***@", text[:REFERENCE_LENGTH_MAX])
+    return re.sub(r"(?s)\A.*@(?!sha\d+:)", "***@", text)

@@ -6,7 +6,7 @@ Its errors never quote what a host answered, since the caller may have named one
 import re
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -23,6 +23,7 @@ from agentenv.images.settings import ResolverConfig
 
 RETRY_SECONDS = (0.2, 1, 3)
 RETRY_AFTER_SECONDS_MAX = 30
+HEADWAY_BYTES = 1 << 20  # A download that gets this much further has all its retries again.
 REDIRECTS_MAX = 10
 DOCUMENT_SECONDS_MAX = 120
 DOCUMENTS_MAX = 30_000
@@ -34,6 +35,10 @@ T = TypeVar("T")
 
 
 class _Refused(Invalid):
+    pass
+
+
+class _WrongMethod(_Refused):
     pass
 
 
@@ -107,13 +112,14 @@ class Repository:
         except httpx.InvalidURL:
             raise Invalid(f"{host} is no host name or address") from None
         self._has_answered = False
-        self._authorization: dict[str, str] = {}
+        self._authorizations: dict[tuple[str, bytes], dict[str, str]] = {}  # Each host gets only its own.
 
     async def manifest(self) -> bytes:
         """The registry is always asked, since it decides who may pull. But a HEAD is free of its rate limit."""
         reference = self.reference
-        path = f"manifests/{reference.digest or reference.tag}"
-        digest = (await self._head(path)).headers.get("Docker-Content-Digest", "")
+        path, digest = f"manifests/{reference.digest or reference.tag}", ""
+        with suppress(_WrongMethod):
+            digest = (await self._headers("HEAD", path, _ACCEPT)).get("Docker-Content-Digest", "")
         content = await self._document(path, digest)
         if reference.digest and oci.digest_of(content) != reference.digest:
             raise Invalid(f"the manifest of {reference} does not match that digest")
@@ -125,8 +131,9 @@ class Repository:
 
     async def read(self, layer: oci.Layer) -> AsyncGenerator[bytes, None]:
         """A download that is cut goes on where it was."""
-        received = 0
-        for pause in (*RETRY_SECONDS, None):
+        received, pauses = 0, iter(RETRY_SECONDS)
+        while received < layer.size:
+            before = received
             wanted = {"Range": f"bytes={received}-"} if received else {}
             response = await self._retrying(partial(self._request, "GET", f"blobs/{layer.blob}", wanted))
             position = received if response.status_code == 206 else 0
@@ -141,7 +148,9 @@ class Repository:
                             received = position
                 return
             except httpx.TransportError:
-                if pause is None:
+                if received - before >= HEADWAY_BYTES:
+                    pauses = iter(RETRY_SECONDS)
+                if (pause := next(pauses, None)) is None:
                     raise Unavailable(f"{self.reference.registry} keeps cutting off layer {layer.blob}") from None
                 await trio.sleep(pause)
 
@@ -154,8 +163,8 @@ class Repository:
             return True
         if not any(each.startswith(f"{self.reference.registry}/") and each.endswith(layer.blob) for each in origins):
             return False
-        try:
-            await self._head(f"blobs/{layer.blob}")
+        try:  # Not a HEAD, which ECR Public refuses for blobs, as do stores whose signed URLs are for a GET.
+            await self._headers("GET", f"blobs/{layer.blob}", {"Range": "bytes=0-0"})
         except Invalid:
             return False
         return True
@@ -175,9 +184,9 @@ class Repository:
                 await trio.sleep(max(pause, failure.wait_seconds))
         raise Unavailable(f"cannot pull {self.reference}: {failure}")
 
-    async def _head(self, path: str) -> httpx.Response:
-        async with aclosing(await self._retrying(partial(self._request, "HEAD", path, _ACCEPT))) as response:
-            return response
+    async def _headers(self, method: str, path: str, headers: dict[str, str]) -> httpx.Headers:
+        async with aclosing(await self._retrying(partial(self._request, method, path, headers))) as response:
+            return response.headers
 
     async def _document(self, path: str, digest: str) -> bytes:
         async def download() -> bytes:
@@ -190,16 +199,16 @@ class Repository:
 
     async def _request(self, method: str, path: str, headers: dict[str, str]) -> httpx.Response:
         response, url = await self._follow(method, path, headers)
-        if response.status_code == 401 and self._is_registry(url):  # Also when a token has expired.
+        if response.status_code == 401:  # Also when a token has expired.
             await response.aclose()
-            await self._authorize(response.headers.get("WWW-Authenticate", ""))
+            await self._authorize(url, response.headers.get("WWW-Authenticate", ""))
             response, _ = await self._follow(method, path, headers)
         return await self._successful(response)
 
     async def _follow(self, method: str, path: str, headers: dict[str, str]) -> tuple[httpx.Response, httpx.URL]:
         url = self._base.join(path)
         for _ in range(REDIRECTS_MAX):
-            authorization = self._authorization if self._is_registry(url) else {}
+            authorization = self._authorizations.get(_site(url), {})
             try:
                 response = await self._hosts.send(method, url, headers | authorization)
             except httpx.ConnectError:
@@ -215,21 +224,22 @@ class Repository:
             url = url.join(response.headers["Location"])
         raise Invalid(f"cannot pull {self.reference}: over {REDIRECTS_MAX} redirects")
 
-    def _is_registry(self, url: httpx.URL) -> bool:
-        return (url.scheme, url.netloc) == (self._base.scheme, self._base.netloc)
-
-    async def _authorize(self, challenge: str) -> None:
-        credentials = self._credentials or await stored_for(self.reference.registry, self._config.docker_config)
+    async def _authorize(self, url: httpx.URL, challenge: str) -> None:
+        """A registry that another has redirected to, as vanity names do, is used anonymously."""
         pairs = re.findall(r'(\w{1,32})=(?:"([^"]*)"|([^\s,]*))', challenge[:4096])
         fields = {name.lower(): quoted or bare for name, quoted, bare in pairs}
+        credentials = None
+        if _site(url) == _site(self._base):
+            credentials = self._credentials or await stored_for(self.reference.registry, self._config.docker_config)
+            fields["scope"] = f"repository:{self.reference.repository}:pull"
         if challenge.lower().startswith("bearer") and "realm" in fields:
-            token = await self._token(httpx.URL(fields["realm"]), fields.get("service", ""), credentials)
-            self._authorization = {"Authorization": f"Bearer {token}"}
+            self._authorizations[_site(url)] = {"Authorization": f"Bearer {await self._token(fields, credentials)}"}
         elif credentials:
-            self._authorization = {"Authorization": credentials.basic()}
+            self._authorizations[_site(url)] = {"Authorization": credentials.basic()}
 
-    async def _token(self, realm: httpx.URL, service: str, credentials: Credentials | None) -> str:
-        wanted = {"service": service, "scope": f"repository:{self.reference.repository}:pull"}
+    async def _token(self, challenge: dict[str, str], credentials: Credentials | None) -> str:
+        realm = httpx.URL(challenge["realm"])
+        wanted = {name: challenge[name] for name in ("service", "scope") if name in challenge}
         if credentials and credentials.username == IDENTITY_TOKEN:
             grant = {"grant_type": "refresh_token", "refresh_token": credentials.password, "client_id": "agentenv"}
             response = await self._hosts.send("POST", realm, {}, wanted | grant)
@@ -251,7 +261,13 @@ class Repository:
             raise _Passing("the registry's rate limit is reached" if status == 429 else "the registry fails", seconds)
         if status in (401, 403):
             raise _Refused(f"cannot pull {self.reference}: access is denied; check the name and the credentials")
+        if status == 405:
+            raise _WrongMethod(f"cannot pull {self.reference}: the registry does not allow that request")
         raise _Refused(f"cannot pull {self.reference}: the image, or a part of it, was not found")
+
+
+def _site(url: httpx.URL) -> tuple[str, bytes]:
+    return url.scheme, url.netloc
 
 
 def _cause(error: BaseException | None) -> str:

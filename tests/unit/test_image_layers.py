@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import lzma
 import os
 import tarfile
 from functools import partial
@@ -16,7 +17,7 @@ from agentenv.errors import Forbidden, Invalid, TooLarge
 from agentenv.images.oci import digest_of
 from agentenv.tasks import gather
 from tests.images_alone import images_alone
-from tests.odd_layers import hard_link, odd_layers, symlink
+from tests.odd_layers import hard_link, odd_layers, symlink, xattrs
 from tests.registry import TAG, busybox_image, copy, member, tar_of
 
 NO_REGISTRY = {"allowed_registries": []}
@@ -56,6 +57,26 @@ async def test_an_image_that_fills_several_groups_needs_a_disk_that_has_them(hom
         with pytest.raises(Invalid, match="needs a disk of 384 to"):
             await alone.disk("large", disk_mib=256)
         assert alone.checked(await alone.disk("large", disk_mib=384))("cat large") == members[0][1]
+
+
+async def test_a_directory_of_several_blocks_has_a_hash_index_for_as_long_as_it_is_that_large(home):
+    counts = {"two-levels": 8300, "one-level": 20, "shrinks": 20}
+    lower = tar_of([member(f"{name}/{number:é>125}") for name, count in counts.items() for number in range(count)])
+    upper = tar_of([member("two-levels/new", b"found"), member("shrinks/.wh..wh..opq")])
+    async with images_alone(home) as alone:
+        await alone.upload("wide", saved(lower, upper))
+        debugfs = alone.checked(await alone.disk("wide"))
+    assert b"Indirect levels: 1" in debugfs("htree two-levels") and b"Indirect levels: 0" in debugfs("htree one-level")
+    assert b"Flags: 0x80000" in debugfs("stat shrinks")
+    assert (debugfs("ls -p two-levels").count(b"/100644/"), debugfs("cat two-levels/new")) == (8301, b"found")
+
+
+async def test_global_pax_headers_are_ignored_and_times_are_clamped(home):
+    header = tarfile.TarInfo.create_pax_global_header({"path": "renamed", "uid": "7"})
+    async with images_alone(home) as alone:
+        await alone.upload("pax", saved(header + tar_of([member("a", pax_headers={"mtime": "1e999999"})])))
+        said = alone.checked(await alone.disk("pax"))("stat a")
+    assert b"User:     0" in said and b"mtime: 0x7fffffff:00000003" in said
 
 
 async def test_a_deep_image_is_merged_above_its_shared_layers(home, monkeypatch):
@@ -103,6 +124,7 @@ async def test_the_worker_has_no_privileges_files_or_network(home):
 
 
 WHOLE = tar_of({"a": b"1" * 2000, "b": b"2"})
+LONG_NAME = member("n" * 200)[0].tobuf(tarfile.GNU_FORMAT)[: -tarfile.BLOCKSIZE]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +134,11 @@ WHOLE = tar_of({"a": b"1" * 2000, "b": b"2"})
         (saved(tar_of({"a": b"", "a/b": b""})), "no directory"),
         (saved(tar_of({"n" * 256: b""})), "at most 255 bytes"),
         (saved(tar_of([member("a", pax_headers={"comment": "c" * (2 << 20)})])), "header claims"),
+        (LONG_NAME * 20 + saved(), "header claims"),
+        (saved(tar_of([member("a", pax_headers=xattrs({"user." + "n" * 300: b"1"}))])), "at most 255 bytes"),
+        (saved(tar_of([symlink("a", "t" * 200 + "\0t")])), "target .* no NUL"),
+        (lzma.compress(saved(), preset=0), "xz or bzip2"),
+        (tar_of({"manifest.json": b'[{"Config": "a"}, {"Config": "b"}]'}), "2 images with no names"),
         (saved(WHOLE[:1500]), "ends in the middle"),
         (saved(WHOLE[:2560] + b"?" * 512), "damaged"),
         (saved(WHOLE, pack=lambda layer: gzip.compress(layer)[:-20]), "cannot be decompressed"),
@@ -167,8 +194,15 @@ async def test_of_several_images_in_an_archive_the_name_picks_one(home):
     archive = tar_of(files | {"manifest.json": json.dumps(manifest).encode()})
     async with images_alone(home) as alone:
         assert (await alone.upload("b:1", archive)).context.user == "b"
+        assert (await alone.upload("docker.io/library/b:1", archive)).context.user == "b"
         with pytest.raises(Invalid, match="one of theirs: a:1, b:1"):
             await alone.upload("c", archive)
+
+
+async def test_a_configs_fields_may_have_any_letter_case(home):
+    async with images_alone(home) as alone:
+        context = (await alone.upload("nix", saved(config={"env": ["A=b"], "workingDir": "/w"}))).context
+    assert (context.env["A"], context.workdir) == ("b", "/w")
 
 
 async def test_knowing_a_diff_id_does_not_get_another_teams_layer(home):

@@ -14,7 +14,7 @@ import trio
 from agentenv.errors import Forbidden, Invalid, Unavailable
 from agentenv.images import hosts
 from agentenv.images import registry as client
-from agentenv.images.credentials import Credentials
+from agentenv.images.credentials import Credentials, stored_for
 from agentenv.images.hosts import Distance, distance_of
 from agentenv.images.oci import MANIFEST_TYPES, digest_of
 from agentenv.images.reference import Reference
@@ -129,6 +129,7 @@ def test_references_mean_what_they_do_to_docker(text, candidates):
         "Ubuntu",
         "a.test:99999/b",
         "u:hunter2@a.test/b",
+        "u:hunter2/:x@shanghai.test/b",
     ],
 )
 def test_a_path_or_a_url_is_no_reference(text):
@@ -139,6 +140,25 @@ def test_a_path_or_a_url_is_no_reference(text):
 
 def test_link_local_addresses_are_never_allowed():
     assert set(map(distance_of, ("169.254.0.9", "::ffff:169.254.0.9", "fe80::1", "0.0.0.0"))) == {Distance.NEVER}
+
+
+def test_metadata_services_on_other_addresses_are_never_allowed():
+    assert set(map(distance_of, ("fd00:ec2::254", "::ffff:100.100.100.200"))) == {Distance.NEVER}
+
+
+async def test_addresses_are_tried_in_the_resolvers_order(monkeypatch):
+    async def getaddrinfo(*_, **__):
+        return [(0, 0, 0, "", (address, 0)) for address in ("203.0.113.1", "2001:db8::1")]
+
+    monkeypatch.setattr(trio.socket, "getaddrinfo", getaddrinfo)
+    assert await hosts._resolve("a.test", may_fail=False) == ["203.0.113.1", "2001:db8::1"]
+
+
+async def test_the_tokens_that_dockers_web_login_leaves_are_not_taken_for_the_password(tmp_path):
+    passwords = {"": "right", "access-token": "wrong", "refresh-token": "wrong"}
+    auths = {f"https://index.docker.io/v1/{key}": {"username": "u", "password": passwords[key]} for key in passwords}
+    (tmp_path / "config.json").write_text(json.dumps({"auths": auths}))
+    assert (await stored_for("docker.io", str(tmp_path / "config.json"))).password == "right"
 
 
 async def test_a_second_image_pays_only_for_its_own_layers_also_after_a_restart(registry, tmp_path):
@@ -152,7 +172,7 @@ async def test_a_second_image_pays_only_for_its_own_layers_also_after_a_restart(
         async with images_alone(tmp_path / "home") as alone:
             second = await alone.disk(f"{host}/second", team="b")
             assert (alone.outcomes, second.stack[:2]) == (["cached", "converted"], first.stack[:2])
-            assert [each.command for each in requests if is_layer(registry, each)] == ["GET", "HEAD"]
+            assert [each.headers["Range"] for each in requests if is_layer(registry, each)] == [None, "bytes=0-0"]
             assert alone.checked(second)("cat own") == b"mine"
             requests.clear()
             assert await alone.disk(f"{host}/second") == second
@@ -199,7 +219,8 @@ async def test_an_index_leads_to_this_platform_and_dockers_format_is_read_too(re
         content = manifest_of(registry, "multi").content
         entries[name] = {"mediaType": MANIFEST, "digest": digest_of(content), "size": len(content)}
         entries[name]["platform"] = {"os": "linux", "architecture": name}
-    put_index("both", "arm64", "amd64")
+    entries["attestation"] = entries["arm64"] | {"platform": {"os": "unknown", "architecture": "unknown"}}
+    put_index("both", "attestation", "arm64", "amd64")
     put_index("arm", "arm64")
     assert (await fetch(f"{registry.host}/multi:both")).digest == entries["amd64"]["digest"]
     with pytest.raises(Invalid, match="only for: linux/arm64"):
@@ -244,6 +265,40 @@ async def test_a_token_is_fetched_renewed_and_never_follows_a_redirect(registry,
         await fetch(f"{host}/busybox", credentials)
     assert sum(each.path.startswith("/token") for each in requests) == 2
     assert [each.headers["Authorization"] for each in stored] == [None, None]
+
+
+async def test_a_registry_that_another_redirects_to_is_asked_for_a_token_without_credentials(registry):
+    def guard(request):
+        if request.path == "/token?scope=its-own":
+            return 200, {}, b'{"token": "t"}'
+        if request.headers["Authorization"] != "Bearer t":
+            return 401, {"WWW-Authenticate": f'Bearer realm="http://{real}/token",scope="its-own"'}, b""
+        return None
+
+    def redirect(request):
+        return 307, {"Location": f"http://{real}{request.path}"}, b""
+
+    with front(registry, guard) as (real, reached), front(registry, redirect) as (vanity, requests):
+        await fetch(f"{vanity}/busybox", LOGIN)
+    assert {each.headers["Authorization"] for each in reached} == {None, "Bearer t"}
+    assert {each.headers["Authorization"] for each in requests} == {None}
+
+
+async def test_a_registry_need_not_know_head(registry):
+    with front(registry, lambda request: (405, {}, b"") if request.command == "HEAD" else None) as (host, _):
+        await fetch(f"{host}/busybox")
+
+
+async def test_a_download_may_be_cut_often_if_it_makes_headway(registry, monkeypatch):
+    def cut(request):
+        status, headers, body = request.forwarded()
+        return status, headers, body[:150_000]
+
+    with front(registry, cut) as (host, _):
+        with pytest.raises(Unavailable, match="keeps cutting off"):
+            await fetch(f"{host}/busybox")
+        monkeypatch.setattr(client, "HEADWAY_BYTES", 100_000)
+        await fetch(f"{host}/busybox")
 
 
 @pytest.mark.parametrize("honours_range", [True, False])

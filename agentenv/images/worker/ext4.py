@@ -8,7 +8,9 @@ from ctypes import byref, c_uint32, c_uint64, c_void_p
 from typing import NamedTuple
 
 from agentenv.errors import Invalid, TooLarge
+from agentenv.images.worker import directories
 from agentenv.images.worker import libext2fs as lib
+from agentenv.images.worker.directories import Entry
 from agentenv.images.worker.disk import USABLE_BLOCKS, Disk
 from agentenv.images.worker.libext2fs import INODE_BYTES, Inode
 from agentenv.storage.lsmt import BLOCK_BYTES, BLOCK_SECTORS
@@ -16,15 +18,13 @@ from agentenv.storage.lsmt import BLOCK_BYTES, BLOCK_SECTORS
 ROOT = 2
 LINKS_MAX = 65000
 
-_HAS_EXTENTS = 0x80000
+_HAS_INDEX, _HAS_EXTENTS = 0x1000, 0x80000
 _INLINE_BYTES = 60
 _INLINE_EXTENTS = 4
 _EXTENT_BLOCKS_MAX = 32768
 _EXTENT_HEADER = struct.Struct("<HHHHI")
 _EXTENT = struct.Struct("<IHHI")
-_ENTRY = struct.Struct("<IHBB")
 _DESCRIPTORS_PER_BLOCK = BLOCK_BYTES // 32
-_KINDS = (0, stat.S_IFREG, stat.S_IFDIR, stat.S_IFCHR, stat.S_IFBLK, stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFLNK)
 _ZEROS = bytes(BLOCK_BYTES)
 
 Extents = list[tuple[int, int, int]]  # Logical block, physical block and length.
@@ -38,11 +38,6 @@ class Attributes(NamedTuple):
     xattrs: tuple[tuple[bytes, bytes], ...] = ()
 
 
-class Entry(NamedTuple):
-    inode: int
-    kind: int  # The file type bits of its mode.
-
-
 class Ext4:
     """Directories are kept as dictionaries and written at the end: the library would scan one for each new name."""
 
@@ -51,6 +46,7 @@ class Ext4:
         self._fs = c_void_p()
         lib.open2(b"layer", None, lib.FLAG_RW | lib.FLAG_64BITS, 0, 0, byref(self._io.manager), byref(self._fs))
         lib.read_bitmaps(self._fs)
+        self._handle = ctypes.cast(self._fs, ctypes.POINTER(lib.Handle)).contents
         self._directories: dict[int, dict[bytes, Entry]] = {}
         self._changed: set[int] = set()
         self._next_block = 1
@@ -59,7 +55,7 @@ class Ext4:
     def entries(self, directory: int) -> dict[bytes, Entry]:
         """Only for reading. It includes `.` and `..`."""
         if directory not in self._directories:
-            self._directories[directory] = dict(_decode_entries(self._content(directory)))
+            self._directories[directory] = dict(directories.decode(self._content(directory)))
         return self._directories[directory]
 
     def link_target(self, number: int) -> bytes:
@@ -86,8 +82,8 @@ class Ext4:
         self._add(parent, name, attributes, Inode(size=size, size_high=size >> 32), extents)
 
     def add_symlink(self, parent: int, name: bytes, attributes: Attributes, target: bytes) -> None:
-        if not 0 < len(target) < BLOCK_BYTES:
-            raise Invalid(f"a symbolic link's target must have 1 to {BLOCK_BYTES - 1} bytes")
+        if not 0 < len(target) < BLOCK_BYTES or b"\0" in target:
+            raise Invalid(f"a symbolic link's target must have 1 to {BLOCK_BYTES - 1} bytes, and no NUL")
         inode = Inode(size=len(target))
         if len(target) < _INLINE_BYTES:
             ctypes.memmove(inode.block, target, len(target))
@@ -148,7 +144,7 @@ class Ext4:
 
     def keep_groups(self, groups: int) -> None:
         """Shrink the file system. The groups that go must be unused."""
-        handle = ctypes.cast(self._fs, ctypes.POINTER(lib.Handle)).contents
+        handle = self._handle
         descriptor_blocks = -(-groups // _DESCRIPTORS_PER_BLOCK)
         if spare := handle.descriptor_blocks - descriptor_blocks:
             lib.count_range(self._fs, 1 + descriptor_blocks, spare, -1)
@@ -165,13 +161,20 @@ class Ext4:
     def flush(self) -> None:
         for number in sorted(self._changed):
             entries = self._directories[number]
-            content = _encode_entries(entries)
+            content = directories.encode(entries, self._hash)
             self._free_blocks(number)
             inode = self._read(number)
             links = sum(entry.kind == stat.S_IFDIR for entry in entries.values())
             inode.size, inode.links = len(content), links if links <= LINKS_MAX else 1
+            inode.flags = inode.flags & ~_HAS_INDEX | (_HAS_INDEX if len(content) > BLOCK_BYTES else 0)
             self._write_mapped(number, inode, self._store(content))
         lib.flush(self._fs)
+
+    def _hash(self, name: bytes) -> int:
+        superblock, found = self._handle.super.contents, c_uint32()
+        kind = directories.HALF_MD4_UNSIGNED if superblock.flags & lib.SUPER_UNSIGNED_HASH else directories.HALF_MD4
+        lib.hash_name(kind, name, len(name), superblock.hash_seed, byref(found), None)
+        return found.value
 
     def _add(self, parent: int, name: bytes, attributes: Attributes, inode: Inode, extents: Extents | None) -> Entry:
         found = c_uint32()
@@ -260,7 +263,6 @@ def _describe(inode: Inode, attributes: Attributes) -> None:
     mode, uid, gid, mtime_ns, _ = attributes
     inode.mode, inode.uid, inode.uid_high, inode.gid, inode.gid_high = mode, uid, uid >> 16, gid, gid >> 16
     seconds, nanoseconds = divmod(mtime_ns, 10**9)
-    seconds = max(-(2**31), min(seconds, 2**34 - 2**31 - 1))
     inode.atime = inode.ctime = inode.mtime = inode.crtime = seconds
     extra = nanoseconds << 2 | (seconds + 2**31) >> 32
     inode.atime_extra = inode.ctime_extra = inode.mtime_extra = inode.crtime_extra = extra
@@ -284,30 +286,3 @@ def _extend(extents: Extents, logical: int, physical: int, length: int) -> None:
             extents[-1] = (last_logical, last_physical, before + length)
             return
     extents.append((logical, physical, length))
-
-
-def _decode_entries(content: bytes) -> Iterator[tuple[bytes, Entry]]:
-    offset = 0
-    while offset < len(content):
-        number, record_bytes, name_bytes, kind = _ENTRY.unpack_from(content, offset)
-        if number:
-            yield content[offset + _ENTRY.size : offset + _ENTRY.size + name_bytes], Entry(number, _KINDS[kind])
-        offset += record_bytes
-
-
-def _encode_entries(entries: dict[bytes, Entry]) -> bytes:
-    content, last = bytearray(), 0
-
-    def end_block() -> None:
-        """A block's last record reaches to its end."""
-        content.extend(bytes(-len(content) % BLOCK_BYTES))
-        struct.pack_into("<H", content, last + 4, len(content) - last)
-
-    for name, (number, kind) in entries.items():
-        size = _ENTRY.size + len(name) + -len(name) % 4
-        if len(content) % BLOCK_BYTES + size > BLOCK_BYTES:
-            end_block()
-        last = len(content)
-        content += (_ENTRY.pack(number, size, len(name), _KINDS.index(kind)) + name).ljust(size, b"\0")
-    end_block()
-    return bytes(content)

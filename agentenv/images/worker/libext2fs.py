@@ -16,6 +16,7 @@ INODE_BYTES = 256
 FLAG_RW, FLAG_DIRTY, FLAG_BLOCK_BITMAP_DIRTY, FLAG_64BITS = 0x1, 0x4, 0x20, 0x20000
 GROUP_BLOCKS_UNUSED = 0x2
 INSERT_AFTER = 0x1
+SUPER_UNSIGNED_HASH = 0x2
 
 _CHANNEL_MAGIC, _MANAGER_MAGIC = 2133571333, 2133571335
 
@@ -51,7 +52,11 @@ class Superblock(Structure):
     _fields_ = (
         *_fields(u32, "inodes blocks reserved_blocks free_blocks free_inodes first_block log_block_size log_cluster"),
         *_fields(u32, "blocks_per_group clusters_per_group inodes_per_group"),
-        ("unused", c_ubyte * (0x248 - 44)),
+        ("unused", c_ubyte * (0xEC - 44)),
+        ("hash_seed", u32 * 4),
+        ("unused_2", c_ubyte * (0x160 - 0xFC)),
+        ("flags", u32),
+        ("unused_3", c_ubyte * (0x248 - 0x164)),
         ("overhead_blocks", u32),
     )
 
@@ -95,6 +100,7 @@ new_range = _function("new_range", _P, c_int, u64, u64, _P, _P, _P)
 count_range = _function("block_alloc_stats_range", _P, u64, u32, c_int, returns=None)
 bmap = _function("bmap2", _P, u32, _P, _P, c_int, u64, _P, _P)
 punch = _function("punch", _P, u32, _P, _P, u64, u64)
+hash_name = _function("dirhash", c_int, c_char_p, c_int, _P, _P, _P)
 extent_open = _function("extent_open", _P, u32, _P)
 extent_insert = _function("extent_insert", _P, c_int, _P)
 extent_fix_parents = _function("extent_fix_parents", _P)

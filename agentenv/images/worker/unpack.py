@@ -1,6 +1,7 @@
 """Applying an image layer to a file system, by the OCI's rules. Every name is resolved inside that file system."""
 
 import posixpath
+import re
 import stat
 import tarfile
 from decimal import Decimal
@@ -12,11 +13,11 @@ from agentenv.images.worker.ext4 import ROOT, Attributes, Ext4
 NAME_BYTES_MAX = 255
 PATH_BYTES_MAX = 4096
 SYMLINKS_MAX = 255
-FILE_BYTES_MAX = 2**44 - 4096  # Ext4's.
+FILE_BYTES_MAX = 2**44 - 4096  # Ext4's, as are the times.
+TIME_MIN, TIME_MAX = Decimal(-(2**31)), Decimal(2**34 - 2**31 - 1)
 
 _WHITEOUT, _OPAQUE = b".wh.", b".wh..wh..opq"
-_XATTR = "SCHILY.xattr."
-_XATTR_NAMESPACES = ("user.", "trusted.", "security.", "system.posix_acl_access", "system.posix_acl_default")
+_LINUX_XATTR = re.compile(r"(?s)SCHILY\.xattr\.((?:user|trusted|security)\..+|system\.posix_acl_(?:access|default))")
 _SPECIALS = {tarfile.CHRTYPE: stat.S_IFCHR, tarfile.BLKTYPE: stat.S_IFBLK, tarfile.FIFOTYPE: stat.S_IFIFO}
 
 
@@ -142,9 +143,9 @@ def _attributes(member: tarfile.TarInfo, kind: int) -> Attributes:
     extended = member.pax_headers
     # Docker too drops what Linux has no namespace for, such as the attributes of macOS.
     xattrs = [
-        (_encoded(key[len(_XATTR) :]), _encoded(value))
+        (_checked(_encoded(match[1])), _encoded(value))
         for key, value in extended.items()
-        if key.startswith(_XATTR) and key.startswith(_XATTR_NAMESPACES, len(_XATTR))
+        if (match := _LINUX_XATTR.fullmatch(key))
     ]
-    mtime_ns = int(Decimal(extended.get("mtime") or member.mtime) * 10**9)
+    mtime_ns = int(max(TIME_MIN, min(Decimal(extended.get("mtime") or member.mtime), TIME_MAX)) * 10**9)
     return Attributes(kind | member.mode & 0o7777, member.uid, member.gid, mtime_ns, tuple(xattrs))
