@@ -57,7 +57,7 @@ def odd_layers(scratch):
         *(symlink(f"odd/length-{length}", "t" * length) for length in (59, 60, 4095)),
         *(member(f"odd/{name}", b"lower") for name in ("opaque/a", "opaque/sub/a", "gone/deep/a", "late/a", "twice")),
         member("odd/becomes-file/a"),
-        *(member(f"odd/many/file-{number}", b"%d" % number) for number in range(600)),
+        *(member(f"odd/many/filé-{number}", b"%d" % number) for number in range(600)),
     ]
     upper = [
         member("odd/opaque/.wh..wh..opq"),
@@ -65,7 +65,7 @@ def odd_layers(scratch):
         member("odd/late/b", b"before the marker"),
         member("odd/late/.wh..wh..opq"),
         *(member(f"odd/.wh.{name}") for name in ("gone", "striped-gone", "never-there")),
-        *(member(f"odd/many/.wh.file-{number}") for number in range(0, 600, 2)),
+        *(member(f"odd/many/.wh.filé-{number}") for number in range(0, 600, 2)),
         *(member(f"odd/{link}/by-{link}", b"through") for link in ("relative", "absolute", "climbing", "far")),
         member("odd/becomes-directory/"),
         member("odd/becomes-file", b"file"),

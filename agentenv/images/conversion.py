@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import select
 import subprocess
 import sys
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ from agentenv.tasks import in_thread
 from agentenv.vmm import debian
 
 SIZING_BYTES_MAX = 64 << 20
+CANCEL_SECONDS = 0.2  # How soon a thread that waits for the worker notices that the server is stopping.
 
 _IMPORT_ROOT = Path(__file__).parents[2]
 
@@ -111,18 +113,26 @@ def _run_worker(stream: Iterator[bytes], groups: int, lower: Sequence[Path], tar
         os.close(layers.Layer.open(scratch).fd)
 
 
+def _write(pipe: int, content: bytes) -> None:
+    rest, room = memoryview(content), select.poll()
+    room.register(pipe, select.POLLOUT)
+    while rest:
+        if room.poll(CANCEL_SECONDS * 1000):
+            rest = rest[os.write(pipe, rest) :]
+        trio.from_thread.check_cancelled()
+
+
 def _feed(worker: "subprocess.Popen[bytes]", stream: Iterator[bytes]) -> None:
     assert worker.stdin and worker.stdout
     with suppress(BrokenPipeError), worker.stdin:
         with suppress(PermissionError):
             fcntl.fcntl(worker.stdin, fcntl.F_SETPIPE_SZ, CHUNK_BYTES)
+        os.set_blocking(worker.stdin.fileno(), False)
         for chunk in stream:
-            rest = memoryview(chunk)
-            while rest:
-                rest = rest[worker.stdin.write(rest) :]
+            _write(worker.stdin.fileno(), chunk)
     while True:
         with suppress(subprocess.TimeoutExpired):
-            if not worker.wait(0.2):
+            if not worker.wait(CANCEL_SECONDS):
                 return
             break
         trio.from_thread.check_cancelled()

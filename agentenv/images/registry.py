@@ -239,7 +239,7 @@ class Repository:
 
     async def _token(self, challenge: dict[str, str], credentials: Credentials | None) -> str:
         realm = httpx.URL(challenge["realm"])
-        wanted = {name: challenge[name] for name in ("service", "scope") if name in challenge}
+        wanted = {name: value for name, value in challenge.items() if name in {"service", "scope"}}
         if credentials and credentials.username == IDENTITY_TOKEN:
             grant = {"grant_type": "refresh_token", "refresh_token": credentials.password, "client_id": "agentenv"}
             response = await self._hosts.send("POST", realm, {}, wanted | grant)

@@ -4,6 +4,7 @@ import gzip
 import json
 import lzma
 import os
+import subprocess
 import tarfile
 from functools import partial
 from pathlib import Path
@@ -14,8 +15,9 @@ import zstandard
 
 from agentenv.actors import image_layers
 from agentenv.errors import Forbidden, Invalid, TooLarge
+from agentenv.images import conversion
 from agentenv.images.oci import digest_of
-from agentenv.tasks import gather
+from agentenv.tasks import gather, in_thread
 from tests.images_alone import images_alone
 from tests.odd_layers import hard_link, odd_layers, symlink, xattrs
 from tests.registry import TAG, busybox_image, copy, member, tar_of
@@ -121,6 +123,14 @@ async def test_the_worker_has_no_privileges_files_or_network(home):
     assert "CapPrm:\t0000000000000000" in seen[0]
     assert seen[1] == []
     assert seen[2] != os.readlink("/proc/thread-self/ns/net")
+
+
+async def test_a_worker_that_stops_reading_does_not_keep_the_server_from_stopping():
+    with subprocess.Popen(["sleep", "60"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:  # noqa: ASYNC220
+        with trio.move_on_after(0.1):
+            await in_thread(conversion._feed, worker, iter([bytes(4 << 20)]))
+        assert worker.poll() is None
+        worker.kill()
 
 
 WHOLE = tar_of({"a": b"1" * 2000, "b": b"2"})
