@@ -15,6 +15,7 @@ from agentenv.images.settings import ImageConfig
 from agentenv.model import Cpus, MemoryMib
 from agentenv.net.settings import NetworkConfig
 from agentenv.storage.settings import Gigabytes, OssConfig
+from agentenv.volumes.settings import VolumesConfig
 
 Seconds = Annotated[float, Meta(ge=0, le=10**9)]
 Count = Annotated[int, Meta(ge=0)]
@@ -112,6 +113,7 @@ class Config(Section, frozen=True):
     snapshot: SnapshotConfig = SnapshotConfig()
     backend: BackendConfig = BackendConfig()
     network: NetworkConfig = NetworkConfig()
+    volumes: VolumesConfig = VolumesConfig()
     tls: TlsConfig = TlsConfig()
     templates: TemplatesConfig = TemplatesConfig()
     image: ImageConfig = ImageConfig()

@@ -57,6 +57,12 @@ class Drive(Struct, frozen=True):
     stack: Stack
 
 
+class VolumeMount(Struct, frozen=True):
+    volume_id: str
+    name: str
+    path: str
+
+
 class Snapshot(Struct, frozen=True, kw_only=True):
     """Immutable. One with no device state and no memory is only a disk, and restoring it is a boot."""
 
@@ -71,6 +77,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     disk: Stack
     drives: tuple[Drive, ...] = ()
     memory: Stack = ()
+    # What its guest's kernel has mounted, which grants nothing. None if it never had a volume.
+    mounted: tuple[VolumeMount, ...] | None = None
     device_state: LayerId | None = None  # Not a layer in form, but kept, synced and published like one.
     extension_params: dict[str, Any] = {}
 
@@ -140,6 +148,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     lifecycle: Lifecycle = Lifecycle()
     egress: Policy = Policy()
     ingress: Ingress = Ingress()
+    volumes: tuple[VolumeMount, ...] = ()
     extension_params: dict[str, Any] = {}
 
 

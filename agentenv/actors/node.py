@@ -33,6 +33,7 @@ from agentenv.actors.sandbox import Capture, Host, OpenGuest, SandboxMessage, St
 from agentenv.actors.sweeper import Sweep, Sweeper
 from agentenv.actors.traces import Traces
 from agentenv.actors.vm import Vms
+from agentenv.actors.volumes import Volumes
 from agentenv.config import Config
 from agentenv.errors import AgentEnvError, Busy, Conflict, Invalid, NoSpace
 from agentenv.model import DEFAULT_TAG, Accelerator, Context, Sandbox, Settings, Snapshot, Template, new_id
@@ -130,6 +131,8 @@ class Node:
         devices, memories = Devices(storage_tree, storage, layers), Memories(storage_tree, storage, layers)
         self.vms = Vms(home, repository.kits, network, devices, memories, config.orchestrator.guest_answer_secs)
         self.restorer = Restorer(pools, config.pool, self.vms, layers)
+        self.supervisor = tree = Supervisor()
+        self.volumes = Volumes(tree, config.volumes, home, database, self.records)
         self._host = Host(
             config=config.orchestrator,
             records=self.records,
@@ -141,13 +144,13 @@ class Node:
             extension=self.extension,
             custodian=Custodian(repository, self.holdings),
             expiry_seconds=config.snapshot.paused_expiry_secs,
+            volumes=self.volumes,
             kit=kit,
             accelerator=self.accelerator,
         )
         self.starts: Counter[bool] = Counter()  # By whether they worked.
         self._id_seed = files.read_or_create(home / "secrets" / "sandbox-id-seed", secrets.token_hex(32))
 
-        self.supervisor = tree = Supervisor()
         tree.child("storage", storage_tree)
         self.templates = tree.child("templates", self.catalog.run)
         self.accountant = tree.child("accounts", self.accounts.run)

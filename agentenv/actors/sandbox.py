@@ -25,6 +25,7 @@ from agentenv.actors.quotas import Quotas
 from agentenv.actors.records import Records
 from agentenv.actors.restore import Restorer
 from agentenv.actors.vm import Vm, Vms
+from agentenv.actors.volumes import Volumes
 from agentenv.config import OrchestratorConfig
 from agentenv.errors import AgentEnvError, AgentSilent, Conflict, GuestUnresponsive, NotFound, Silent
 from agentenv.guest import wire
@@ -46,6 +47,8 @@ from agentenv.supervisor import Address, Mailbox, Message
 from agentenv.tasks import ungrouped
 from agentenv.vmm.channel import Channel, ChannelClosed, Pending
 from agentenv.vmm.qmp import VmmGone
+from agentenv.volumes.gateway import Gateway
+from agentenv.volumes.mounting import remount
 
 RETRY_SECONDS = 10  # After a deadline that could not be acted on.
 BREACH_DELAY_SECONDS = 0.5  # So that a guest that keeps breaking the protocol cannot keep the server busy.
@@ -143,6 +146,7 @@ class Host(msgspec.Struct, frozen=True):
     extension: Extension
     custodian: Custodian
     expiry_seconds: float  # The operator's, for paused sandboxes.
+    volumes: Volumes
     kit: str
     accelerator: Accelerator
 
@@ -283,6 +287,8 @@ class _Actor:
             await self._attend(self._vm, sandbox)
             await self._vm.run()  # It may have been left stopped in the middle of a capture.
             await self._wake_after(welcome, self._vm)
+            with suppress(AgentEnvError):  # In case its start was cut short.
+                await self._mount_volumes(self._vm)
             log.info("adopted")
         except VmmGone:
             # Never from its last pause: its user would not know that it had gone back in time.
@@ -310,7 +316,7 @@ class _Actor:
     async def _launch(self, sandbox: Sandbox, event: Event, *, clones: int = 1, popular: bool = False) -> None:
         host, snapshot = self._host, sandbox.snapshot
         if not snapshot.memory:  # A disk alone boots on whatever this host has.
-            snapshot = replace(snapshot, kit=host.kit, accelerator=host.accelerator)
+            snapshot = replace(snapshot, kit=host.kit, accelerator=host.accelerator, mounted=None)
         elif snapshot.accelerator != host.accelerator:
             raise Conflict(f"the snapshot was made with {snapshot.accelerator}, and this host runs {host.accelerator}")
         with host.layers.lease(snapshot.layers):
@@ -319,6 +325,19 @@ class _Actor:
                 await self._attend(vm, sandbox)
                 await (vm.run() if snapshot.memory else vm.boot(self._identity(sandbox)))
                 await self._record_running(replace(sandbox, snapshot=snapshot), event, vm)
+        try:
+            await self._mount_volumes(vm)
+        except AgentEnvError as error:
+            if event == "started":  # One that was resumed has work to lose.
+                await self._end("killed", str(error))
+            raise
+
+    async def _mount_volumes(self, vm: Vm) -> None:
+        sandbox = self._record
+        had, wanted = sandbox.snapshot.mounted or (), sandbox.settings.volumes
+        if had != wanted:
+            await remount(vm.channel, had, wanted)
+            await self._write(replace(sandbox, snapshot=replace(sandbox.snapshot, mounted=wanted)))
 
     async def _record_running(self, sandbox: Sandbox, event: Event, vm: Vm) -> None:
         """The user's processes thaw only once this is durable, so a crash can never put them back to the snapshot."""
@@ -337,6 +356,10 @@ class _Actor:
         secrets = partial(self._host.accounts.secret_value, sandbox.settings.team)
         with ungrouped():
             await self._nursery.start(vm.attend, sandbox.settings.egress, secrets, check)
+            # A guest that has lost its volumes must be told so, or its open files would wait for ever.
+            if sandbox.settings.volumes or sandbox.snapshot.mounted is not None:
+                granted = {mount.volume_id for mount in sandbox.settings.volumes}
+                await vm.serve(Gateway(granted, self._host.volumes.using).serve)
 
     def _identity(self, sandbox: Sandbox) -> wire.Identity:
         context, settings = sandbox.context, sandbox.settings

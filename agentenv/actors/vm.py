@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -104,6 +104,10 @@ class Vm:
             self._attending = None
             if self._closed:
                 self.slot.close()
+
+    async def serve(self, service: Callable[..., Awaitable[None]]) -> None:
+        """Start a service on the slot, for as long as the VM is attended."""
+        await self._nursery.start(service, self.slot)
 
     def hang_up(self, why: str) -> None:
         """Fail all that is using the channel. The next user greets the guest anew."""

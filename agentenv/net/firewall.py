@@ -9,6 +9,7 @@ from agentenv.net.settings import DNS_PORT
 from agentenv.net.slot import GATEWAY_ADDRESS, GUEST_ADDRESS, TAP_NAME, UPLINK_NAME
 
 PROXY_PORT = 81  # Privileged, so that a VMM cannot take it while the server is down.
+VOLUMES_PORT = 635  # Likewise. Only a sandbox with volumes has a listener there.
 PROXY_MARK = 1  # On the proxy's sockets. Setting a mark takes a privilege that the VMM lacks.
 TRANSFORMED_PORTS = "80, 443"
 
@@ -76,7 +77,7 @@ def slot_table(access: Access, bandwidth_bytes_per_sec: int) -> str:
             ip daddr != {GATEWAY_ADDRESS} drop
             udp dport {DNS_PORT} accept
             {_over(PROXIED_CONNECTIONS_PER_SECOND_MAX)} drop
-            tcp dport {{ {DNS_PORT}, {PROXY_PORT} }} accept
+            tcp dport {{ {DNS_PORT}, {PROXY_PORT}, {VOLUMES_PORT} }} accept
             goto refuse
         }}
         chain output {{
@@ -129,7 +130,8 @@ def host_table(name: str, walls: Walls) -> str:
 def _redirects(access: Access) -> str:
     """Send to the server only what needs it: connections that must give a name, or may need a header."""
     to_proxy = f"redirect to :{PROXY_PORT}"
-    rules = [f"ip daddr {GATEWAY_ADDRESS} tcp dport {port} {to_proxy}" for port in access.walls.loopback_by_port]
+    host_ports = [port for port in access.walls.loopback_by_port if port != VOLUMES_PORT]
+    rules = [f"ip daddr {GATEWAY_ADDRESS} tcp dport {port} {to_proxy}" for port in host_ports]
     rules.append(f"ip daddr {GATEWAY_ADDRESS} accept")
     if access.judges_names or access.policy.rules:
         rules.append(_rule("ip daddr", access.direct, "goto transformed"))

@@ -26,6 +26,7 @@ from agentenv.http.control import (
     secrets,
     snapshots,
     templates,
+    volumes,
 )
 from agentenv.http.control.routing import Call, Download, Route, Routes
 from agentenv.http.traffic.exchange import Receive, Send
@@ -33,7 +34,20 @@ from agentenv.http.traffic.request import Scope
 from agentenv.tasks import within
 
 BODY_IDLE_SECONDS_MAX = 120
-_AREAS = (sandboxes, listing, observing, snapshots, templates, images, secrets, accounts, nodes, operator, repository)
+_AREAS = (
+    sandboxes,
+    listing,
+    observing,
+    snapshots,
+    templates,
+    images,
+    volumes,
+    secrets,
+    accounts,
+    nodes,
+    operator,
+    repository,
+)
 ROUTES = Routes(route for area in _AREAS for route in area.route)
 
 log = structlog.get_logger()
@@ -72,7 +86,11 @@ class Control:
 
     async def _answer(self, route: Route, **path: str) -> Response:
         team = ""
-        if route.access != "public":
+        if route.access == "volume":
+            scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+            bearer = token.strip() if scheme.lower() == "bearer" else ""
+            team = self._services.node.volumes.authenticate(path["volume_id"], bearer).team
+        elif route.access != "public":
             key = self._services.node.accounts.authenticate(request.headers.get("X-API-Key", ""))
             if route.access == "admin" and not key.admin:
                 raise Forbidden("this route needs an admin's key")
@@ -85,6 +103,8 @@ class Control:
         if isinstance(reply.value, Download):
             response = Response(reply.value.chunks, content_type="application/octet-stream")
             response.timeout = None
+            if reply.value.size is not None:
+                response.content_length = reply.value.size
             return response
         return _json(reply.value, reply.status or route.statuses[0], reply.headers)
 

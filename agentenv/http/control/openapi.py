@@ -34,7 +34,10 @@ def document(routes: Sequence[Route]) -> Json:
         "paths": paths,
         "components": {
             "schemas": components,
-            "securitySchemes": {"key": {"type": "apiKey", "in": "header", "name": "X-API-Key"}},
+            "securitySchemes": {
+                "key": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
+                "volumeToken": {"type": "http", "scheme": "bearer"},
+            },
         },
     }
 
@@ -58,7 +61,7 @@ def _operation(route: Route, schema_of: dict[int, Json]) -> Json:
         "operationId": "_".join([route.method.lower(), *re.findall(r"\w+", _PARAMETER.sub(r"by_\1", route.path))]),
         "tags": [route.handler.__module__.rpartition(".")[2]],
         "description": f"{description} Needs an admin's key." if route.access == "admin" else description,
-        "security": [] if route.access == "public" else [{"key": []}],
+        "security": [] if route.access == "public" else [{"volumeToken" if route.access == "volume" else "key": []}],
         "parameters": in_path + (_in_query(route.query) if route.query else []),
         "responses": responses | {"default": {"description": "Failure"} | content(Error)},
     } | ({"requestBody": content(route.body)} if route.body else {})

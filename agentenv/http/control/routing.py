@@ -17,7 +17,8 @@ from agentenv.errors import Invalid, TooLarge
 
 BODY_BYTES_MAX = 4 * 1024 * 1024
 
-Access = Literal["team", "admin", "public"]  # Who may call: any key, an admin's key, or anyone.
+# Who may call: any key, an admin's key, the holder of the token of the volume in the path, or anyone.
+Access = Literal["team", "admin", "volume", "public"]
 T = TypeVar("T")
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
@@ -54,6 +55,7 @@ class Download(msgspec.Struct, frozen=True):
     """A reply that is a file, not JSON."""
 
     chunks: AsyncGenerator[bytes, None]
+    size: int | None = None
 
 
 class Route:

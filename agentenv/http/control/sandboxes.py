@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from agentenv.actors import sandbox
 from agentenv.actors.node import Create, Fork
 from agentenv.errors import AgentEnvError, Invalid
-from agentenv.http.control import shapes
+from agentenv.http.control import shapes, volumes
 from agentenv.http.control.routing import Call, Reply, Routes, Shape
 from agentenv.http.control.shapes import Connection, Detail, Seconds
 from agentenv.model import Cpus, Machine, MemoryMib, Sandbox, Settings, Snapshot
@@ -56,7 +56,7 @@ def _sized(machine: Machine, body: "shapes.SandboxOptions | ConnectRequest", *, 
 async def start(
     call: Call, body: shapes.SandboxOptions, snapshot: Snapshot, template_id: str, alias: str | None = None
 ) -> Reply[Connection]:
-    shapes.refuse_unsupported(volumeMounts=body.volume_mounts, iam=body.iam)
+    shapes.refuse_unsupported(iam=body.iam)
     key = call.header("Idempotency-Key")
     if key is not None and not re.fullmatch(r"[A-Za-z0-9_-]{1,255}", key):
         raise Invalid("Idempotency-Key must be 1 to 255 letters, digits, - or _")
@@ -69,6 +69,7 @@ async def start(
         lifecycle=body.lifecycle(call.node.config.orchestrator.default_on_timeout),
         egress=network.policy(body),
         ingress=network.ingress(),
+        volumes=volumes.mounts(call, body.volume_mounts or ()),
         extension_params=snapshot.extension_params if params is None else params,
     )
     seconds = TIMEOUT_SECONDS if body.timeout is None else body.timeout

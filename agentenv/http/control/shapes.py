@@ -14,6 +14,7 @@ from agentenv.net.policy import Policy, Rule
 ENVD_VERSION = "0.6.4"  # The lowest that opens every feature gate in the clients.
 METADATA_BYTES_MAX = 128 * 1024
 ENV_BYTES_MAX = 256 * 1024
+MOUNTS_MAX = 16
 
 Seconds = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Retention = Annotated[int, Meta(ge=1, le=100 * 366 * 86400)]
@@ -60,6 +61,11 @@ class AutoResume(Shape, frozen=True):
     enabled: bool = False
 
 
+class Mount(Shape, frozen=True):
+    name: str
+    path: Annotated[str, Meta(max_length=1024)]
+
+
 class SandboxOptions(Shape, frozen=True):
     timeout: Seconds | None = None
     metadata: dict[str, str] | None = None
@@ -74,7 +80,7 @@ class SandboxOptions(Shape, frozen=True):
     allow_internet_access: bool | None = None
     allow_internet_in_snake_case: bool | None = _SNAKE_CASE
     network: Network | None = None
-    volume_mounts: Any = None
+    volume_mounts: Annotated[tuple[Mount, ...], Meta(max_length=MOUNTS_MAX)] | None = None
     iam: Any = None
 
     def __post_init__(self) -> None:
@@ -121,6 +127,7 @@ class Listed(Described, frozen=True, kw_only=True):
     metadata: dict[str, str]
     paused_retention_seconds: int | None
     expires_at: Annotated[datetime, Meta(description="When a paused sandbox's retention runs out.")] | None
+    volume_mounts: list[Mount]
     envd_unresponsive_at_pause: bool = False
 
 
@@ -164,6 +171,7 @@ def listed(sandbox: Sandbox) -> Listed:
         metadata=sandbox.settings.metadata,
         paused_retention_seconds=retention,
         expires_at=moment(sandbox.deadline + retention) if retention and sandbox.state == "paused" else None,
+        volume_mounts=[Mount(mount.name, mount.path) for mount in sandbox.settings.volumes],
         envd_unresponsive_at_pause=sandbox.unresponsive_at_pause,
     )
 
