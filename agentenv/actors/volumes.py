@@ -34,6 +34,7 @@ class Volume(Struct, frozen=True):
     team: str
     name: str
     token: str
+    handle_key: bytes  # Signs the file handles that guests hold.
     created_at: float
 
     def __repr__(self) -> str:
@@ -117,9 +118,9 @@ class Volumes:
             case DeleteVolume(team, volume_id):
                 await self._delete(self.find(volume_id, team))
             case _OpenVolume(volume_id):
-                if self.find(volume_id).id not in self._open:
-                    disk = await in_thread(Disk, self._image(volume_id), self._config.host_reserve_mib << 20)
-                    self._open[volume_id] = _Open(disk)
+                if volume_id not in self._open:
+                    key, reserve_bytes = self.find(volume_id).handle_key, self._config.host_reserve_mib << 20
+                    self._open[volume_id] = _Open(await in_thread(Disk, self._image(volume_id), key, reserve_bytes))
             case _:
                 assert_never(message)
         return None
@@ -130,7 +131,7 @@ class Volumes:
             raise Conflict(f"a volume named {name!r} already exists")
         if len(others) >= self._config.per_team_max:
             raise Forbidden(f"the team already has {len(others)} volumes, which is the limit; delete some")
-        volume = Volume(new_id(), team, name, secrets.token_hex(24), time.time())
+        volume = Volume(new_id(), team, name, secrets.token_hex(24), secrets.token_bytes(32), time.time())
         await in_thread(check_host_room, self._directory, self._config.host_reserve_mib << 20)
         await in_thread(make_image, self._unrecorded(volume.id), self._config.size_mib)
         await self._table.put(volume.id, volume)

@@ -6,6 +6,7 @@ on the host can come upon its files. Guests never see its blocks, so the host's 
 
 import errno
 import fcntl
+import hmac
 import os
 import stat
 import subprocess
@@ -18,10 +19,12 @@ from typing import TypeVar, TypeVarTuple
 import trio
 
 from agentenv import files
-from agentenv.volumes.syscalls import closing_fd, mount_nowhere, path_of
+from agentenv.volumes import syscalls
+from agentenv.volumes.syscalls import HANDLE_BYTES, closing_fd, mount_nowhere, path_of
 
 THREADS_MAX = 8  # For each volume, and apart from the server's own, so that a slow one holds up nothing else.
 RELEASE_SECONDS_MAX = 30
+SIGNED_HANDLE_BYTES = HANDLE_BYTES + 16
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -30,8 +33,8 @@ Ts = TypeVarTuple("Ts")
 class Disk:
     """Every method but `run` blocks."""
 
-    def __init__(self, image: Path, host_reserve_bytes: int) -> None:
-        self._image, self._host_reserve_bytes = image, host_reserve_bytes
+    def __init__(self, image: Path, key: bytes, host_reserve_bytes: int) -> None:
+        self._image, self._key, self._host_reserve_bytes = image, key, host_reserve_bytes
         self._threads = trio.CapacityLimiter(THREADS_MAX)
         self.session = os.urandom(8)  # When it changes, guests send again what they had not yet had synced.
         with ExitStack() as stack, files.opened(image, os.O_RDWR) as image_fd:
@@ -42,6 +45,18 @@ class Disk:
 
     async def run(self, function: Callable[[*Ts], T], *arguments: *Ts) -> T:
         return await trio.to_thread.run_sync(function, *arguments, limiter=self._threads)
+
+    def handle_of(self, fd: int) -> bytes:
+        return self._signed(syscalls.handle_of(fd))
+
+    def open_handle(self, signed: bytes) -> int:
+        """Handles are signed, so that the kernel never reads an inode on a guest's guess."""
+        if not hmac.compare_digest(signed, self._signed(signed[:HANDLE_BYTES])):
+            raise OSError(errno.ESTALE, "not a handle of this volume")
+        return syscalls.open_handle(self.root, signed[:HANDLE_BYTES])
+
+    def _signed(self, handle: bytes) -> bytes:
+        return (handle + hmac.digest(self._key, handle, "sha256"))[:SIGNED_HANDLE_BYTES]
 
     def check_room(self) -> None:
         """Before anything that grows the image. A file system whose device fails under it turns read-only."""
@@ -63,7 +78,7 @@ def make_image(image: Path, size_mib: int) -> None:
         made = subprocess.run(command, capture_output=True, text=True, check=False)
         if made.returncode:
             raise OSError(f"mke2fs failed: {made.stderr.strip()}")
-        disk = Disk(scratch, 0)
+        disk = Disk(scratch, b"", 0)
         try:
             os.rmdir("lost+found", dir_fd=disk.root)
             os.fchmod(disk.root, 0o777)

@@ -71,7 +71,7 @@ class Gateway:
         volume_id = call.arguments.opaque(nfs.PATH_BYTES_MAX).decode("latin-1").removeprefix("/")
         try:
             async with self._disk(volume_id) as disk:
-                return nfs.OK + await disk.run(nfs.file_handle, volume_id, disk.root) + rpc.u32(1, rpc.AUTH_UNIX)
+                return nfs.OK + await disk.run(nfs.file_handle, disk, volume_id, disk.root) + rpc.u32(1, rpc.AUTH_UNIX)
         except AgentEnvError as error:
             return rpc.u32(errno.ENOENT if isinstance(error, NotFound) else errno.EIO)
 

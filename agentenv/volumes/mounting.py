@@ -19,9 +19,10 @@ MOUNT_SECONDS_MAX = 120
 
 _RESERVED = ("/proc", "/sys", "/dev", TOOLS)
 # `hard` waits out a restart. A call that was under way in a capture is sent again after `timeo` tenths of a second.
+# Without `noalignwrite` a write covers whole cached pages, and so undoes another sandbox's in the same page.
 _OPTIONS = (
     f"vers=3,proto=tcp,port={VOLUMES_PORT},mountproto=tcp,mountport={VOLUMES_PORT},"
-    "hard,timeo=20,retrans=10,actimeo=1,lookupcache=positive,nolock,noacl,nosuid,nodev"
+    "hard,timeo=20,retrans=10,noalignwrite,actimeo=1,lookupcache=positive,nolock,noacl,nosuid,nodev"
 )
 
 

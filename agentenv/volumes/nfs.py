@@ -13,9 +13,9 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from agentenv.volumes import rpc, syscalls
-from agentenv.volumes.disk import Disk, open_regular
+from agentenv.volumes.disk import SIGNED_HANDLE_BYTES, Disk, open_regular
 from agentenv.volumes.rpc import opaque, u32, u64
-from agentenv.volumes.syscalls import HANDLE_BYTES, acting_as, closing_fd, path_of
+from agentenv.volumes.syscalls import acting_as, closing_fd, path_of
 
 PROGRAM = (100003, 3)
 DATA_BYTES_MAX = 512 * 1024
@@ -50,11 +50,11 @@ class _Changes(NamedTuple):
 def read_handle(arguments: rpc.Reader) -> tuple[str, bytes]:
     """The volume's id, and the inode's handle. Every procedure's arguments begin with one."""
     handle = arguments.opaque(64)
-    return handle[:-HANDLE_BYTES].decode("latin-1"), handle[-HANDLE_BYTES:]
+    return handle[:-SIGNED_HANDLE_BYTES].decode("latin-1"), handle[-SIGNED_HANDLE_BYTES:]
 
 
-def file_handle(volume_id: str, fd: int) -> bytes:
-    return opaque(volume_id.encode() + syscalls.handle_of(fd))
+def file_handle(disk: Disk, volume_id: str, fd: int) -> bytes:
+    return opaque(volume_id.encode() + disk.handle_of(fd))
 
 
 def failure(procedure: int, number: int | None) -> bytes:
@@ -77,7 +77,7 @@ class _Request:
     def __init__(self, disk: Disk, volume_id: str, handle: bytes, call: rpc.Call, opened: ExitStack) -> None:
         self._disk, self._volume_id, self._opened = disk, volume_id, opened
         self._caller, self._arguments = call.caller, call.arguments
-        self._fd = self._keep(syscalls.open_handle(disk.root, handle))
+        self._fd = self._keep(disk.open_handle(handle))
 
     def getattr(self) -> bytes:
         return self._attributes(self._fd)
@@ -89,7 +89,7 @@ class _Request:
     def lookup(self) -> bytes:
         with acting_as(self._caller):
             found = self._child(self._name())
-        return file_handle(self._volume_id, found) + self._after(found) + self._after(self._fd)
+        return file_handle(self._disk, self._volume_id, found) + self._after(found) + self._after(self._fd)
 
     def access(self) -> bytes:
         with acting_as(self._caller):
@@ -179,7 +179,7 @@ class _Request:
     def readdirplus(self) -> bytes:
         def details(name: bytes) -> bytes:
             with suppress(FileNotFoundError), closing_fd(self._open_child(name)) as fd:
-                return self._after(fd) + YES + file_handle(self._volume_id, fd)
+                return self._after(fd) + YES + file_handle(self._disk, self._volume_id, fd)
             return NO + NO
 
         return self._listing(details, has_two_sizes=True)
@@ -214,7 +214,7 @@ class _Request:
         volume_id, handle = read_handle(self._arguments)
         if volume_id != self._volume_id:
             raise OSError(errno.EXDEV, "another volume")
-        return self._keep(syscalls.open_handle(self._disk.root, handle))
+        return self._keep(self._disk.open_handle(handle))
 
     def _changes(self) -> _Changes:
         read = self._arguments
@@ -267,7 +267,7 @@ class _Request:
         directory = self._keep(os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._fd))
         listing = bytearray(self._after(self._fd) + u64(0))
         while entries := list(syscalls.read_directory(directory, position, 4096)):
-            for inode, name, position in entries:  # noqa: B020
+            for inode, name, position in entries:
                 entry = YES + u64(inode) + opaque(name) + u64(position) + details(name)
                 if len(listing) + len(entry) + len(OK + NO + NO) > size:
                     return bytes(listing + NO + NO)
@@ -296,7 +296,7 @@ class _Request:
         return NO + self._after(fd)
 
     def _made(self, fd: int) -> bytes:
-        return YES + file_handle(self._volume_id, fd) + self._after(fd) + self._changed(self._fd)
+        return YES + file_handle(self._disk, self._volume_id, fd) + self._after(fd) + self._changed(self._fd)
 
 
 def _time(wanted_ns: int | None, old_ns: int) -> int:

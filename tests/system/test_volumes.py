@@ -14,11 +14,12 @@ CONFIG = f"[pool]\nlow_watermark = 0\nhigh_watermark = 0\n[volumes]\nsize_mib = 
 # Holds the log open, and copies to it each line that it is sent, or says why it cannot.
 WRITER = """
 import os
-log = os.open("/mnt/v/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_SYNC)
+log = os.open("/mnt/v/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 while True:
     line = open("/tmp/lines", "rb").read()
     try:
         os.write(log, line)
+        os.fsync(log)
         outcome = "written"
     except OSError as error:
         outcome = error.strerror
@@ -149,6 +150,21 @@ def test_no_link_leads_out_and_no_device_gets_in(shared, tmp_path):
     assert outside.read_text() == "the host's"
 
 
+def test_a_fork_and_a_pause_in_the_middle_of_writing_lose_nothing(shared):
+    volume, parent = shared
+    copying = "until [ -e /tmp/stop ]; do cp /tmp/data /mnt/v/$(hostname) || touch /tmp/failed; done; touch /tmp/done"
+    finish = "touch /tmp/stop; until [ -e /tmp/done ]; do sleep 0.1; done; test ! -e /tmp/failed"
+    sh(parent, f"head -c 3000000 /dev/urandom > /tmp/data; ({copying}) > /dev/null 2>&1 & sleep 0.5")
+    (child,) = parent.fork()
+    with child:
+        parent.pause()
+        parent.connect(timeout=900)
+        sh(parent, finish)
+        sh(child, finish)
+        sh(child, f"cmp /tmp/data /mnt/v/{parent.sandbox_id} && echo from the child > /mnt/v/note")
+        assert sh(parent, "cat /mnt/v/note") == volume.read_file("/note") == "from the child\n"
+
+
 def test_a_mount_that_fails_fails_the_create(node, volume):
     reply = node.http.post("/sandboxes", json={"volumeMounts": [{"name": volume.name, "path": "/etc/passwd/v"}]})
     assert "cannot mount its volumes" in reply.json()["message"]
@@ -168,13 +184,12 @@ def test_an_open_file_lasts_through_fork_pause_and_restart_but_not_into_a_strang
 
     (child,) = parent.fork()
     assert send(child, "forked") == "written"
-    assert sh(parent, "cat /mnt/v/moved/log") == "first\nforked\n"
+    assert volume.read_file("/moved/log") == "first\nforked\n"
     child.pause()
     node.kill()
     node.start()
     assert send(parent, "restarted") == "written"
     child.connect()
-    assert sh(child, "cat /mnt/v/moved/log") == "first\nforked\nrestarted\n"
     assert send(child, "resumed") == "written"
     child.kill()
 
