@@ -10,7 +10,7 @@ import trio
 
 from agentenv.actors import catalog, sandbox
 from agentenv.actors.node import Node
-from agentenv.errors import AgentEnvError, Conflict, NotFound
+from agentenv.errors import AgentEnvError, Conflict, Invalid, NotFound
 from agentenv.model import Sandbox, Snapshot, Template
 from agentenv.storage.repository import Custody, Known
 from agentenv.supervisor import Mailbox
@@ -53,13 +53,16 @@ class Sharing:
         paused = node.records.find(sandbox_id)
         if paused.state != "paused":
             raise Conflict(f"sandbox {sandbox_id!r} is running; pause it first")
+        if self._shared and paused.settings.volumes:
+            raise Invalid(f"sandbox {sandbox_id!r} is paused, but stays on this node, which has its volumes")
         if self._shared and paused.offer != "made":
             with node.layers.lease(paused.snapshot.layers):
                 await node.layers.publish(paused.snapshot.layers)
                 await node.sandbox(sandbox_id).ask(sandbox.Offer(paused.snapshot.id))
 
     async def _upload(self) -> None:
-        waiting = (each for each in self._node.records.sandboxes.all() if each.state == "paused")
+        sandboxes = self._node.records.sandboxes.all()
+        waiting = (each for each in sandboxes if each.state == "paused" and not each.settings.volumes)
 
         async def work() -> None:
             for each in waiting:

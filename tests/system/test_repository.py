@@ -67,6 +67,15 @@ def test_a_pause_is_resumed_elsewhere_and_only_once(nodes):
     assert connect(winner, sandbox).status_code == 404
 
 
+def test_a_pause_with_volumes_stays_on_their_node(nodes):
+    first, second, _ = nodes
+    first.http.post("/volumes", json={"name": "local"}).raise_for_status()
+    with Sandbox.create(timeout=600, volume_mounts={"/mnt/v": "local"}, **at(first)) as sandbox:
+        reply = first.http.post(f"/sandboxes/{sandbox.sandbox_id}/pause", json={"waitForUpload": True})
+        assert (reply.status_code, "stays on this node" in reply.text) == (400, True)
+        assert [connect(each, sandbox).status_code for each in (second, first)] == [404, 201]
+
+
 def test_a_snapshot_is_shared_and_collected_only_when_no_node_reads_it(nodes):
     first, second, repository = nodes
     is_packed = isinstance(repository.objects, Bucket)
