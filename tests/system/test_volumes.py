@@ -11,14 +11,14 @@ from tests.teams import new_team
 
 SIZE_MIB = 32
 CONFIG = f"[pool]\nlow_watermark = 0\nhigh_watermark = 0\n[volumes]\nsize_mib = {SIZE_MIB}\n"
-# Holds the log open, and copies to it each line that it is sent, or says why it cannot.
+# Holds the log open, and writes each digit that it is sent at that offset, or says why it cannot.
 WRITER = """
 import os
-log = os.open("/mnt/v/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+log = os.open("/mnt/v/log", os.O_WRONLY | os.O_CREAT)
 while True:
-    line = open("/tmp/lines", "rb").read()
+    digit = open("/tmp/digits", "rb").read()
     try:
-        os.write(log, line)
+        os.pwrite(log, digit, int(digit))
         os.fsync(log)
         outcome = "written"
     except OSError as error:
@@ -172,31 +172,31 @@ def test_a_mount_that_fails_fails_the_create(node, volume):
 
 
 def test_an_open_file_lasts_through_fork_pause_and_restart_but_not_into_a_strangers_sandbox(node, volume):
-    def send(sandbox, line):
-        return sh(sandbox, f"echo {line} > /tmp/lines; cat /tmp/outcome")
+    def send(sandbox, digit):
+        return sh(sandbox, f"printf {digit} > /tmp/digits; cat /tmp/outcome")
 
     parent = Sandbox.create(timeout=900, volume_mounts={"/mnt/v": volume})
     parent.files.write("/tmp/writer.py", WRITER)
-    sh(parent, "mkfifo /tmp/lines /tmp/outcome; python3 /tmp/writer.py > /dev/null 2>&1 &")
-    assert send(parent, "first") == "written"
+    sh(parent, "mkfifo /tmp/digits /tmp/outcome; python3 /tmp/writer.py > /dev/null 2>&1 &")
+    assert send(parent, 0) == "written"
     volume.make_dir("/moved")
     sh(parent, "mv /mnt/v/log /mnt/v/moved/")
 
     (child,) = parent.fork()
-    assert send(child, "forked") == "written"
-    assert volume.read_file("/moved/log") == "first\nforked\n"
+    assert send(child, 1) == "written"
+    assert volume.read_file("/moved/log") == "01"
     child.pause()
     node.kill()
     node.start()
-    assert send(parent, "restarted") == "written"
+    assert send(parent, 2) == "written"
     child.connect()
-    assert send(child, "resumed") == "written"
+    assert send(child, 3) == "written"
     child.kill()
 
     with Sandbox.create(parent.create_snapshot().snapshot_id) as stranger:
-        assert send(stranger, "stranger") == "Stale file handle"
+        assert send(stranger, 4) == "Stale file handle"
         assert sh(stranger, "ls -A /mnt/v") == ""
-    assert volume.read_file("/moved/log") == "first\nforked\nrestarted\nresumed\n"
+    assert volume.read_file("/moved/log") == "0123"
 
     node.http.post(f"/sandboxes/{parent.sandbox_id}/pause", json={"memory": False}).raise_for_status()
     with pytest.raises(VolumeException, match=parent.sandbox_id):
