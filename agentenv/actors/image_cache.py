@@ -44,10 +44,10 @@ class ImageCache:
             layers.leases.hold((self, key), entry.layers)
 
     @asynccontextmanager
-    async def using(self) -> AsyncIterator["Use"]:
+    async def using(self, team: str) -> AsyncIterator["Use"]:
         """What the block finds or adds stays on disk until it ends. Then the cache is trimmed."""
         with ExitStack() as leases:
-            use = Use(self, self._layers, leases)
+            use = Use(self, self._layers, leases, team)
             try:
                 yield use
             finally:
@@ -56,7 +56,7 @@ class ImageCache:
                     await self._trim()
 
     def turn(self, key: str) -> trio.Lock:
-        """Whoever has it may change that entry. The others wait, and then find it made."""
+        """Whoever has it may change that entry."""
         return self._turns.setdefault(key, trio.Lock())
 
     def get(self, key: str) -> Entry | None:
@@ -93,7 +93,8 @@ class ImageCache:
 class Use:
     """One job's dealings with the cache."""
 
-    def __init__(self, cache: ImageCache, layers: Layers, leases: ExitStack) -> None:
+    def __init__(self, cache: ImageCache, layers: Layers, leases: ExitStack, team: str) -> None:
+        self.team = team
         self.keys: list[str] = []
         self._cache, self._layers, self._leases = cache, layers, leases
 
@@ -101,17 +102,20 @@ class Use:
         self._leases.enter_context(self._layers.lease(stack))
 
     async def entry(self, key: str, make: Callable[[Lease], Awaitable[Made]]) -> Entry:
-        """It is made if there is none."""
+        """It is made if there is none. No team waits for another's making of it, whose source may trickle."""
         if entry := self._find(key):
             return entry
-        async with self._cache.turn(key):
+        async with self._cache.turn(f"{key} by {self.team}"):
             if entry := self._find(key):
                 return entry
             made = await make(self._leases.enter_context(self._layers.lease()))
             await self._layers.sync(made.layers)
             size = await in_thread(_disk_usage, self._layers.paths(made.layers))
             entry = Entry(**asdict(made), size_bytes=size, used_at=time.time())
-            await self._cache.put(key, entry)
+            async with self._cache.turn(key):
+                if earlier := self._find(key):
+                    return earlier
+                await self._cache.put(key, entry)
             self.keys.append(key)
             return entry
 

@@ -1,9 +1,10 @@
 """From an image to a stack of layers, by way of the cache."""
 
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -20,6 +21,7 @@ from agentenv.tasks import in_thread
 SHARED_DEPTH_MAX = 16  # Layers above are merged, which leaves a sandbox room for captures before it must merge.
 FREE_MIB_MIN = 1024  # On a disk whose size nobody chose.
 PROGRESS_SECONDS = 2
+TEAMS_AT_FULL_SPEED = 3
 
 Progress = Callable[[str], None]
 
@@ -27,7 +29,14 @@ Progress = Callable[[str], None]
 class ImageLayers:
     def __init__(self, layers: Layers, config: ImageConfig, default_disk_mib: int) -> None:
         self._layers, self._config, self._default_disk_mib = layers, config, default_disk_mib
-        self._working = trio.CapacityLimiter(config.max_parallel_layers)
+        self._working = trio.CapacityLimiter(config.max_parallel_layers * TEAMS_AT_FULL_SPEED)
+        self._shares = WeakValueDictionary[str, trio.CapacityLimiter]()
+
+    @asynccontextmanager
+    async def _slot(self, team: str) -> AsyncIterator[None]:
+        """A team whose registry is slow fills only its own share."""
+        async with self._shares.setdefault(team, trio.CapacityLimiter(self._config.max_parallel_layers)), self._working:
+            yield
 
     async def convert(self, use: Use, source: oci.Source, image: oci.Image, progress: Progress) -> Stack:
         """The image's files, on a file system that has no size yet."""
@@ -45,7 +54,7 @@ class ImageLayers:
             return stack
 
         async def merge(target: Path) -> None:
-            async with self._working:
+            async with self._slot(use.team):
                 progress(f"merging the top {len(stack) - SHARED_DEPTH_MAX} layers")
                 paths = self._layers.paths(stack[SHARED_DEPTH_MAX:])
                 await in_thread(layer_files.merge, paths, target)
@@ -70,7 +79,7 @@ class ImageLayers:
 
         async def convert(target: Path) -> None:
             nonlocal outcome
-            async with self._working:
+            async with self._slot(use.team):
                 paths = self._layers.paths(lower)
                 await conversion.convert(_read(source, layer, progress), layer, paths, target, room)
             outcome = "converted"
@@ -79,7 +88,7 @@ class ImageLayers:
         entry = await use.layer(key, convert, origin)
         # Anyone can write another team's diff id into a config. So a new source must show that it has the content.
         if not await source.grants(layer, entry.origins):
-            async with self._working:
+            async with self._slot(use.team):
                 await conversion.verify(_read(source, layer, progress), layer, self._config.bytes_max)
             outcome = "verified"
         if origin not in entry.origins:

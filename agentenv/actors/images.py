@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
+from weakref import WeakValueDictionary
 
 import msgspec
 import structlog
@@ -34,7 +35,7 @@ from agentenv.tasks import gather
 
 BOOT_SECONDS_MAX = 600
 BOOTS_AT_ONCE_MAX = 4
-UPLOADS_AT_ONCE_MAX = 4
+UPLOADS_AT_ONCE_MAX = 4  # Of one team.
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -44,6 +45,7 @@ class Work(Message["Work", Any], frozen=True):
     """A job that goes on, and fills the cache, even if whoever asked has left."""
 
     job: Callable[[Use], Awaitable[Any]]
+    team: str
 
 
 class Images:
@@ -54,7 +56,7 @@ class Images:
         self._layers = ImageLayers(node.layers, config, node.config.machine.disk_size_mib)
         self._documents = registry.Documents()
         self._booting = trio.CapacityLimiter(BOOTS_AT_ONCE_MAX)
-        self._uploading = trio.CapacityLimiter(UPLOADS_AT_ONCE_MAX)
+        self._uploading = WeakValueDictionary[str, trio.CapacityLimiter]()
         self.imports = Imports(node.database, node.layers)
         self.importer = node.supervisor.child("image-imports", self.imports.run)
         self._address = node.supervisor.child("images", self._run)
@@ -77,7 +79,7 @@ class Images:
             lease.hold(disk.stack)
             return disk
 
-        return await self._work(job)
+        return await self._work(job, team)
 
     async def snapshot(
         self, reference: str, *, team: str, lease: Lease, cpus: int | None = None, memory_mib: int | None = None
@@ -122,7 +124,7 @@ class Images:
             lease.hold(booted.layers)
             return root, replace(booted, context=root.context)
 
-        return await self._work(job)
+        return await self._work(job, team)
 
     async def upload(self, name: str, content: AsyncIterator[bytes], *, team: str) -> Imported:
         """Import an archive. For this team, `name` then means that image and no registry's."""
@@ -132,7 +134,8 @@ class Images:
 
         async def job(use: Use) -> Imported:
             bytes_max = node.config.image.bytes_max
-            async with self._uploading, archive.open_archive(content, team, node.layers.directory, bytes_max) as source:
+            share = self._uploading.setdefault(team, trio.CapacityLimiter(UPLOADS_AT_ONCE_MAX))
+            async with share, archive.open_archive(content, team, node.layers.directory, bytes_max) as source:
                 image = await source.image(parsed)
                 stack = await self._layers.convert(use, source, image, lambda _: None)
             imported = Imported(
@@ -146,7 +149,7 @@ class Images:
             await self.importer.ask(Keep(imported))
             return imported
 
-        return await self._work(job)
+        return await self._work(job, team)
 
     async def _disk(
         self, use: Use, text: str, disk_mib: int | None, team: str, credentials: Credentials | None, progress: Progress
@@ -180,15 +183,15 @@ class Images:
         added = tuple(layer for layer in snapshot.layers if layer not in disk.layers)
         return Made(added, snapshot=replace(snapshot, parent=None))
 
-    async def _work(self, job: Callable[[Use], Awaitable[T]]) -> T:
-        return cast(T, await self._address.ask(Work(job), seconds=math.inf))
+    async def _work(self, job: Callable[[Use], Awaitable[T]], team: str) -> T:
+        return cast(T, await self._address.ask(Work(job, team), seconds=math.inf))
 
     async def _run(self, mailbox: Mailbox[Work]) -> None:
         await mailbox.answer_concurrently(self._handle)
 
     async def _handle(self, work: Work) -> object:
         try:
-            async with self._cache.using() as use:
+            async with self._cache.using(work.team) as use:
                 return await work.job(use)
         except AgentEnvError:
             raise

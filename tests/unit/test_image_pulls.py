@@ -197,6 +197,28 @@ async def test_a_manifest_cannot_borrow_a_layer_that_its_repository_does_not_hav
                 await alone.disk(f"{host}/thief", team="b")
 
 
+async def test_a_team_with_a_slow_registry_keeps_no_other_waiting_even_for_the_same_layer(registry, tmp_path):
+    def stall(request):
+        if is_layer(registry, request):
+            stalled.set()
+            released.wait()
+
+    async def slow_pull():
+        stacks.append((await alone.disk(f"{slow}/busybox")).stack)
+
+    stalled, released, stacks = threading.Event(), threading.Event(), []
+    with front(registry, stall) as (slow, _):
+        async with images_alone(tmp_path, max_parallel_layers=1) as alone, trio.open_nursery() as nursery:
+            nursery.start_soon(slow_pull)
+            try:
+                await trio.to_thread.run_sync(stalled.wait, abandon_on_cancel=True)
+                with trio.fail_after(50):
+                    stacks.append((await alone.disk(f"{registry.host}/busybox", team="b")).stack)
+            finally:
+                released.set()
+    assert stacks[0] == stacks[1]
+
+
 async def test_a_pull_goes_on_when_its_asker_leaves(registry, tmp_path):
     reference = f"{registry.host}/busybox"
     async with images_alone(tmp_path) as alone:
