@@ -19,6 +19,7 @@ from agentenv.actors.image_batches import Batches
 from agentenv.actors.image_cache import ImageCache, Made, Use
 from agentenv.actors.image_imports import Imported, Imports, Keep
 from agentenv.actors.image_layers import ImageLayers, Progress
+from agentenv.actors.image_native import native_disk, native_layers
 from agentenv.actors.layer import Lease
 from agentenv.actors.node import Create, Node
 from agentenv.errors import AgentEnvError, Invalid, OverQuota
@@ -161,8 +162,13 @@ class Images:
             use.hold(stack)
         else:
             async with registry.open_image(reference, resolver, credentials, self._documents) as (source, image):
+                if source.reference != reference.candidates(resolver)[0]:
+                    credentials = None  # They are only for the first registry that the name leads to.
                 reference = source.reference
                 progress(f"{reference} is {image.digest}")
+                if native := await native_layers(source, image):
+                    disk = await native_disk(self._node, use, source, native, credentials, disk_mib)
+                    return ImageDisk(image.digest, *disk, image.context, str(reference))
                 stack = await self._layers.convert(use, source, image, progress)
         return ImageDisk(image.digest, *await self._layers.sized(use, stack, disk_mib), image.context, str(reference))
 

@@ -20,6 +20,7 @@ from agentenv.supervisor import Mailbox, Message, Supervisor
 from agentenv.tasks import gather, in_thread
 
 PACKS_AT_ONCE = 2
+TRANSFERS_AT_ONCE = 8  # Each way. In an outage more would take up the threads that creates and pauses need.
 
 
 class Fetch(Message["LayerMessage", None], frozen=True):
@@ -71,9 +72,12 @@ class Layers:
         self._repository = repository
         self._on_free = on_free
         self._used_at: dict[LayerId, float] = {}
-        self._outgoing = home / "outgoing"
-        files.remove(self._outgoing)
+        self._scratch = home / "scratch"
+        self._scratch.mkdir(exist_ok=True)
+        for leftover in self._scratch.iterdir():
+            files.remove(leftover)
         self._packing = trio.CapacityLimiter(PACKS_AT_ONCE)
+        self._fetching, self._publishing = (trio.CapacityLimiter(TRANSFERS_AT_ONCE) for _ in range(2))
         self._fetching_kit = trio.Lock()
 
     def path(self, layer: LayerId) -> Path:
@@ -90,6 +94,14 @@ class Layers:
             yield lease
         finally:
             lease.end()
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A path for a blob on its way in or out."""
+        try:
+            yield (path := self._scratch / new_id())
+        finally:
+            path.unlink(missing_ok=True)
 
     async def fetch_kit(self, kit: str) -> None:
         if not (self._repository.kits / kit).is_dir():
@@ -109,16 +121,16 @@ class Layers:
     async def publish(self, stack: Stack) -> None:
         await gather(*(partial(self._ask, layer, Publish()) for layer in stack))
 
-    async def evict(self, bytes_max: int) -> None:
+    async def evict(self, bytes_max: int, served: set[LayerId]) -> None:
         """Drop the least lately used layers that are idle and that the repository has, until all fit."""
         found = await in_thread(_own_files, self.directory)
         self._used_at = {layer: at for layer, at in self._used_at.items() if layer in found}
-        leased = self.leases.held()
+        in_use = self.leases.held() | served
         excess = sum(size for size, _ in found.values()) - bytes_max
         for layer in sorted(found, key=lambda layer: self._used_at.get(layer, found[layer][1])):
             if excess <= 0:
                 break
-            if layer not in leased and await in_thread(self._is_spare, layer):
+            if layer not in in_use and await in_thread(self._is_spare, layer):
                 async with self.holdings.pinned([layer]):
                     # No await between the last look at the leases and the loss of the name.
                     if await in_thread(self._is_spare, layer) and layer not in self.leases.held():
@@ -151,12 +163,12 @@ class Layers:
                 return
             match message:
                 case Fetch():
-                    async with self.holdings.pinned([layer]):
+                    async with self._fetching, self.holdings.pinned([layer]):
                         await in_thread(self._repository.get_layer, path)
                 case Sync():
                     await in_thread(files.sync, path)
                 case Publish():
-                    async with self.holdings.pinned([layer]):
+                    async with self._publishing, self.holdings.pinned([layer]):
                         if not await in_thread(self._repository.has_layer, layer):
                             await handle(Sync())  # Or after a power loss a torn copy would hide the repository's.
                             await self._put(layer)
@@ -171,14 +183,10 @@ class Layers:
         if await in_thread(self._repository.link_layer, self.path(layer)):
             return
         async with self._packing:
-            packed = self._outgoing / layer
-            try:
-                await in_thread(partial(self._outgoing.mkdir, exist_ok=True))
+            with self.scratch() as packed:
                 address = await in_thread(pack, self.path(layer), packed)
                 async with self.holdings.pinned([address.name]):
                     await in_thread(self._repository.put_packed, layer, address, packed)
-            finally:
-                packed.unlink(missing_ok=True)
 
 
 def _own_files(directory: Path) -> dict[LayerId, tuple[int, float]]:

@@ -198,11 +198,12 @@ class Node:
         layers = {layer for snapshot in snapshots for layer in snapshot.layers}
         return layers | self.layers.leases.held() | {each.id for each in sandboxes}
 
-    def _check_room(self) -> None:
-        if (free := free_bytes(self.config.home) >> 20) < (least := self.config.snapshot.min_free_mb):
+    def check_room(self, more_bytes: int = 0) -> None:
+        least = self.config.snapshot.min_free_mb + (more_bytes >> 20)
+        if (free := free_bytes(self.config.home) >> 20) < least:
             raise NoSpace(
-                f"the server's disk is nearly full: {free} MiB are free, and new sandboxes need {least} "
-                "(snapshot.min_free_mb); kill sandboxes or delete snapshots"
+                f"the server's disk is nearly full: {free} MiB are free, and this needs {least} "
+                "(see snapshot.min_free_mb); kill sandboxes or delete snapshots"
             )
 
     def _sweep_soon(self) -> None:
@@ -264,7 +265,7 @@ class Node:
         if wanted.id in self.records.table and wanted.id not in self.records.sandboxes:
             raise Conflict("the sandbox that this Idempotency-Key made has ended; use a new key")
         if wanted.id not in self.records.table:
-            self._check_room()
+            self.check_room()
         with self.layers.lease(snapshot.layers):
             made = await self._start(Start(wanted, popular=request.popular))
         if (made.settings.template_id, made.settings.metadata) != (settings.template_id, settings.metadata):
@@ -280,7 +281,7 @@ class Node:
             except AgentEnvError as error:
                 return error
 
-        self._check_room()
+        self.check_room()
         with self.layers.lease() as lease:
             parent = await self.sandbox(request.sandbox_id).ask(Capture(lease, clones=request.count))
             return await gather(*[start_child] * request.count)

@@ -22,7 +22,8 @@ def open_repository(config: Config) -> Iterator[Repository]:
         yield repository
         return
     root = config.path(config.backend.posix_fs.snapshot_store)
-    (root / "layers").mkdir(parents=True, exist_ok=True)
+    for folder in ("layers", "addresses", "templates", "snapshots"):
+        (root / folder).mkdir(parents=True, exist_ok=True)
     root.chmod(0o700)
     # One that has ever been shared stays so: the sweeper would delete what only other nodes need.
     shared = not root.is_relative_to(config.home) or (root / "nodes").exists()

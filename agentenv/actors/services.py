@@ -6,6 +6,7 @@ from agentenv.actors.images import Images
 from agentenv.actors.monitoring import Monitoring
 from agentenv.actors.node import Node
 from agentenv.actors.sharing import Sharing
+from agentenv.actors.transfer import Transfers
 
 
 class Services:
@@ -15,6 +16,7 @@ class Services:
         self.node = node
         self.sharing = Sharing(node)
         self.collector = Collector(node)
+        self.transfers = Transfers(node)
         self.monitoring = Monitoring(node)
         self.images = Images(node)
         self.builds = Builds(node, self.images)

@@ -86,7 +86,10 @@ class Sharing:
         await node.holdings.announce()
 
     async def _evict(self) -> None:
-        await self._node.layers.evict(int(self._node.config.snapshot.local_cache_max_gb * 2**30))
+        node = self._node
+        # After a restart of the server, no lease names what a device has sealed since its sandbox's last record.
+        served = {layer for stack in (await node.storage.devices()).values() for layer in stack}
+        await node.layers.evict(int(node.config.snapshot.local_cache_max_gb * 2**30), served)
 
 
 async def repeat(job: Callable[[], Awaitable[object]], seconds: float, mailbox: Mailbox[None]) -> None:

@@ -46,7 +46,7 @@ class Sweeper:
         self._records, self._catalog, self._layers, self._restorer = records, catalog, layers, restorer
         self._storage = storage
         objects = repository.objects  # What is shared is the collector's to delete.
-        self._published = objects.root / "layers" if isinstance(objects, Directory) and not repository.shared else None
+        self._store = objects.root if isinstance(objects, Directory) and not repository.shared else None
         self._marking_seconds = 0.0
 
     async def run(self, mailbox: Mailbox[Sweep]) -> None:
@@ -69,7 +69,8 @@ class Sweeper:
     async def _sweep(self) -> None:
         # Listed first: a file that appears later is no candidate, and one that is listed was leased before it was made.
         local = await in_thread(os.listdir, self._layers.directory)
-        published = await in_thread(os.listdir, self._published) if self._published else []
+        published = await in_thread(os.listdir, self._store / "layers") if self._store else []
+        addresses = await in_thread(os.listdir, self._store / "addresses") if self._store else []
         served = {layer for stack in (await self._storage.devices()).values() for layer in stack}
 
         # No await from here until the files have lost their names, so nobody can take one up meanwhile.
@@ -79,8 +80,9 @@ class Sweeper:
         leased = self._layers.leases.held()
         self._restorer.retire_all_but(named | recorded)
         doomed = _unname(self._layers.directory, local, named | leased | recorded | served)
-        if self._published:
-            doomed += _unname(self._published, published, named | leased)
+        if self._store:
+            doomed += _unname(self._store / "layers", published, named | leased)
+            doomed += _unname(self._store / "addresses", addresses, named | leased)
         self._marking_seconds = time.perf_counter() - began
 
         for path in doomed:  # Freeing a large file takes a while.
@@ -98,7 +100,7 @@ def _unname(directory: Path, names: list[str], marked: set[str]) -> list[Path]:
     for name in names:
         if name.endswith(".swept"):
             doomed.append(directory / name)
-        elif name.removesuffix(".tmp") not in marked:
+        elif name.removesuffix(".tmp").removesuffix(".json") not in marked:
             with suppress(FileNotFoundError):
                 doomed.append((directory / name).rename(directory / f"{name}.swept"))
     return doomed

@@ -1,6 +1,8 @@
-"""Routes for the repository: waiting for an upload, and the operator's garbage collection."""
+"""Routes for the repository: waiting for an upload, snapshots as files, and garbage collection."""
 
-from agentenv.http.control.routing import Call, Routes, Shape
+from agentenv.actors import catalog
+from agentenv.http.control.routing import Call, Download, Routes, Shape
+from agentenv.http.control.snapshots import SnapshotInfo
 from agentenv.storage.garbage import Report
 
 route = Routes()
@@ -10,6 +12,35 @@ route = Routes()
 async def upload(call: Call, sandbox_id: str) -> None:
     """Answered once a paused sandbox is in the shared repository, and at once if the repository is not shared."""
     await call.services.sharing.offer(call.node.records.find(sandbox_id, call.team).id)
+
+
+@route("GET", "/snapshots/<template_id>/export", 200)
+async def export(call: Call, template_id: str) -> Download:
+    """A snapshot or a template as one file, with its variables and its memory."""
+    _, snapshot = await call.services.sharing.resolve(call.team, template_id)
+    return Download(call.services.transfers.export(snapshot))
+
+
+class ImportQuery(Shape, frozen=True):
+    name: str
+
+
+@route("POST", "/snapshots/import", 201)
+async def import_disks(call: Call, query: ImportQuery) -> SnapshotInfo:
+    """The body is an exported file. Its disks and settings are kept, and sandboxes boot from them."""
+    return await _import(call, query.name, keep_memory=False)
+
+
+@route("POST", "/admin/snapshots/import", 201, access="admin")
+async def import_whole(call: Call, query: ImportQuery) -> SnapshotInfo:
+    """As `/snapshots/import`, with the memory and the device state too. The repository must have the file's kit."""
+    return await _import(call, query.name, keep_memory=True)
+
+
+async def _import(call: Call, reference: str, *, keep_memory: bool) -> SnapshotInfo:
+    name, tag = catalog.parse_name(reference)
+    await call.services.transfers.import_(call.stream, call.team, name, tag, keep_memory=keep_memory)
+    return SnapshotInfo(f"{name}:{tag}", [f"{name}:{tag}"])
 
 
 @route("GET", "/admin/repository", 200, access="admin")

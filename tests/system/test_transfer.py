@@ -1,0 +1,110 @@
+"""Snapshots as files, and images that need no conversion."""
+
+import hashlib
+import io
+import json
+import tarfile
+
+import httpx
+import pytest
+from e2b import Sandbox
+
+from agentenv.storage import descriptor, remote
+from agentenv.storage.fetching import Blob, InFile
+from tests.layer_formats import SAMPLES, needs_samples
+from tests.registry import running_registry
+
+RECALL = "cat note; cat /dev/shm/note || true; echo $KEPT"
+
+
+@pytest.fixture(scope="module")
+def exported(server):
+    source = Sandbox.create(timeout=600, envs={"KEPT": "env"})
+    source.commands.run("echo disk > note; sync; echo memory > /dev/shm/note")
+    source.create_snapshot(name="exported")
+    source.kill()
+    content = server.http.get("/snapshots/exported/export").raise_for_status().content
+    server.http.delete("/templates/exported").raise_for_status()
+    return content
+
+
+def members(content):
+    with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+        return [(each.name, archive.extractfile(each).read()) for each in archive]
+
+
+def archive_of(manifest, *blobs):
+    named = [(f"sha256/{hashlib.sha256(blob).hexdigest()}", blob) for blob in blobs]
+    with tarfile.open(fileobj=(output := io.BytesIO()), mode="w", format=tarfile.GNU_FORMAT) as archive:
+        for name, content in [("snapshot.json", json.dumps(manifest).encode()), *named]:
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return output.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"), [("/snapshots/import", "disk\nenv\n"), ("/admin/snapshots/import", "disk\nmemory\nenv\n")]
+)
+def test_an_exported_snapshot_is_imported(server, exported, path, expected):
+    made = server.http.post(path, params={"name": "back"}, content=exported, timeout=300).raise_for_status()
+    sandbox = Sandbox.create(made.json()["snapshotID"], request_timeout=300)
+    try:
+        assert sandbox.commands.run(RECALL).stdout == expected
+    finally:
+        sandbox.kill()
+        server.http.delete("/templates/back")
+
+
+def test_a_bad_file_is_refused_with_its_cause(server, exported):
+    (_, text), *blobs = members(exported)
+    manifest, (_, small) = json.loads(text), blobs[-1]
+    disk_only = manifest | {"memory": [], "device_state": None, "disk": ["../../escape"]}
+    pointer = descriptor.encode(Blob(InFile(str(server.home / "aenv.toml")), f"sha256:{'0' * 64}", 4096))
+    memory = blobs[len(manifest["memory"]) - 1][1]
+    whole = archive_of(disk_only, small)
+    cases = {
+        "no exported snapshot": b"x" * 1024,
+        "cut short": whole[: whole.index(small) + 100],
+        "does not match its digest": whole.replace(small, small[::-1]),
+        "newer release": archive_of(manifest | {"version": 2}),
+        "malformed kit": archive_of(manifest | {"kit": "../../../usr"}),
+        "which this repository lacks": archive_of(manifest | {"kit": "0" * 16}),
+        "is damaged": archive_of(disk_only, pointer),
+        "larger than its disk": archive_of(disk_only | {"machine": manifest["machine"] | {"disk_mib": 64}}, small),
+        "size of the machine's memory": archive_of(manifest | {"memory": ["one"]}, small),
+        "no device state": archive_of(manifest | {"memory": ["one"]}, memory, pointer),
+    }
+    for cause, content in cases.items():
+        reply = server.http.post("/admin/snapshots/import", params={"name": "bad"}, content=content)
+        assert (reply.status_code in (400, 409), cause in reply.text) == (True, True), (cause, reply.text)
+    assert server.http.get("/snapshots", params={"name": "bad"}).json() == []
+
+
+@needs_samples
+@pytest.mark.parametrize("credentials", [None, {"username": "some", "password": "one"}])
+def test_a_native_overlaybd_image_is_downloaded_only_if_it_came_with_credentials(server, credentials):
+    with running_registry() as registry, httpx.Client(base_url=f"http://{registry.host}/v2/hello/") as http:
+        for name in ("layer.tar", "config.json"):
+            content = (SAMPLES / f"hello-world.{name}").read_bytes()
+            place = http.post("blobs/uploads/").headers["Location"]
+            http.put(f"{place}&digest=sha256:{hashlib.sha256(content).hexdigest()}", content=content).raise_for_status()
+        kind = {"Content-Type": "application/vnd.oci.image.manifest.v1+json"}
+        manifest = (SAMPLES / "hello-world.manifest.json").read_bytes()
+        http.put("manifests/latest", content=manifest, headers=kind).raise_for_status()
+
+        body = {"image": f"{registry.host}/hello", "credentials": credentials}
+        made = server.http.post("/sandboxes-cold", json=body, timeout=300)
+        assert made.status_code == 201, made.text
+        sandbox = Sandbox.connect(made.json()["sandboxID"])
+        try:
+            digest = hashlib.sha256(sandbox.files.read("/hello", format="bytes")).hexdigest()
+            assert digest == "d3f7d10e296e5c626ea78539cb38cd8dffd043bea3627da35ce3b20c0ac68014"
+            bottom = server.record(sandbox).snapshot.disk[0]
+            assert remote.is_remote(server.home / "layers" / bottom) == (not credentials)
+            assert not list(server.home.glob("devices/logins/*"))
+            sandbox.create_snapshot(name="native")
+            assert (server.home / f"snapshot-store/addresses/{bottom}.json").exists() == (not credentials)
+        finally:
+            sandbox.kill()
+            server.http.delete("/templates/native")
