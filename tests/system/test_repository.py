@@ -1,5 +1,6 @@
 """Two servers on one repository, and what a single one does as its disk fills or its things grow old."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -18,11 +19,17 @@ REMEMBER = "echo on-disk > ~/disk; echo in-memory > /dev/shm/memory"
 RECALL = "cat ~/disk /dev/shm/memory"
 
 
+@pytest.fixture(scope="module")
+def s3():
+    with running_s3() as s3:
+        yield s3
+
+
 @pytest.fixture(scope="module", params=["oss", "posix_fs"])
 def nodes(request):
     with ExitStack() as stack:
         if request.param == "oss":
-            s3 = stack.enter_context(running_s3())
+            s3 = request.getfixturevalue("s3")
             repository, config = seeded_bucket(s3), on_s3(s3, SETTINGS)
         else:
             root = stack.enter_context(seeded_directory())
@@ -48,9 +55,11 @@ def test_a_pause_is_resumed_elsewhere_and_only_once(nodes):
     sandbox = Sandbox.create(timeout=600, **at(first))
     sandbox.commands.run(REMEMBER)
     pause(first, sandbox)
+    first.kill()  # It misses all that follows, and still has the pause on its disk.
     collect(second)
     moved = Sandbox.connect(sandbox.sandbox_id, timeout=600, **at(second))
     assert moved.commands.run(f"{RECALL}; echo later > ~/disk").stdout == "on-disk\nin-memory\n"
+    first.start()
     refused = connect(first, sandbox)
     assert (refused.status_code, "another node" in refused.text) == (404, True)
 
@@ -104,6 +113,24 @@ def test_a_snapshot_is_shared_and_collected_only_when_no_node_reads_it(nodes):
     assert repository.has_layer(top)
     eventually(lambda: collect(first) and not repository.has_layer(top))
     assert len(first.http.get("/admin/repository").json()["nodes"]) == 2
+
+
+@pytest.mark.parametrize("nodes", ["oss"], indirect=True)
+def test_a_pause_needs_no_repository_and_is_uploaded_once_that_is_back(nodes, s3):
+    first, second, _ = nodes
+    sandbox = Sandbox.create(timeout=600, **at(first))
+    sandbox.commands.run(REMEMBER)
+    s3.process.send_signal(signal.SIGSTOP)
+    try:
+        sandbox.pause()
+        assert connect(first, sandbox).status_code == 201
+        sandbox.pause()
+    finally:
+        s3.process.send_signal(signal.SIGCONT)
+    first.http.post(f"/sandboxes/{sandbox.sandbox_id}/upload").raise_for_status()
+    moved = Sandbox.connect(sandbox.sandbox_id, **at(second))
+    assert moved.commands.run(RECALL).stdout == "on-disk\nin-memory\n"
+    moved.kill()
 
 
 def test_the_operators_limits():
