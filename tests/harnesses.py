@@ -12,9 +12,8 @@ from pathlib import Path
 
 from agentenv.files import creating
 from agentenv.vmm import base_image
-from agentenv.vmm.debian import run, unpacked
+from agentenv.vmm.debian import run
 from tests.prepared import DEPS, ROOT, building
-from tests.registry import debian_image, derived
 
 UV = "uv==0.14.0"
 PYTHON_VERSION = "3.13"
@@ -32,7 +31,6 @@ NO_TELEMETRY = {
 def download():
     """Needs the network. It takes only wheels, so none of the harnesses' code runs."""
     with building("harnesses"):
-        _adduser_tree()
         if missing := [name for name in PINS if not _packages(name).exists()]:
             # On the same file system, so that what several harnesses need is downloaded and stored once.
             with tempfile.TemporaryDirectory(dir=DEPS, prefix="uv-") as uv:
@@ -53,16 +51,6 @@ def _install(uv, name):
 def _packages(name):
     digest = hashlib.sha256(PYTHON_VERSION.encode() + PINS[name].read_bytes()).hexdigest()
     return DEPS / f"harness-{name}-{digest[:12]}"
-
-
-def _adduser_tree():
-    return unpacked(DEPS, "adduser", ["adduser"])
-
-
-def image(layout):
-    """Stands in for the image that the examples name: Debian with Python, and the `adduser` that inspect-ai calls."""
-    files = ["etc/adduser.conf", "usr/sbin/adduser", "usr/share/perl5/Debian"]
-    return derived(debian_image(), layout, [run("tar", "--create", "--numeric-owner", "-C", _adduser_tree(), *files)])
 
 
 def python(name, *arguments, home, variables):

@@ -30,6 +30,7 @@ from agentenv.vmm import process, qemu
 from agentenv.vmm.cgroups import Cgroups
 from agentenv.vmm.channel import Channel, ChannelClosed, GuestError, Pending
 from agentenv.vmm.jail import Jail
+from agentenv.vmm.kit import require_supported
 from agentenv.vmm.qmp import VmmGone
 
 BOOT_SECONDS_MAX = 300
@@ -279,6 +280,7 @@ class Vms:
     async def _spawn(self, plan: VmRecord, shape: Shape, slot: Slot) -> Vm:
         assert slot.tap_fd is not None
         if shape.kit not in self._jails:
+            require_supported(self._kits / shape.kit)
             jail = await in_thread(Jail, self._kits / shape.kit)
             if self._jails.setdefault(shape.kit, jail) is not jail:
                 jail.close()

@@ -7,8 +7,8 @@ from agentenv.vmm import debian
 USER = "user"
 
 PACKAGES = [
-    "ca-certificates", "curl", "git", "iproute2", "less", "ncurses-base", "ncurses-bin", "ncurses-term", "netbase",
-    "procps", "python-is-python3", "python3", "python3-pip", "python3-venv", "sudo",
+    "adduser", "ca-certificates", "curl", "git", "iproute2", "less", "ncurses-base", "ncurses-bin", "ncurses-term",
+    "netbase", "procps", "python-is-python3", "python3", "python3-pip", "python3-venv", "sudo",
 ]  # fmt: skip
 
 # Every command runs in a login shell. Debian's profile starts two programs and resets PATH; this one does neither.

@@ -13,12 +13,16 @@ import msgspec
 import structlog
 
 import agentenv
+from agentenv.errors import Conflict, Damaged
 from agentenv.files import creating, link_or_copy
 from agentenv.guest import wire
 from agentenv.guest.tools import BUSYBOX, MODPROBE, SHELL
 from agentenv.guest.tools import TOOLS as TOOLS_IN_GUEST
 from agentenv.vmm import debian
 from agentenv.vmm.debian import run
+
+# Of `qemu.machine_arguments`. To change those, raise this and keep the old arguments for the kits that have it.
+HARDWARE_VERSION = 1
 
 # Paths inside the jail.
 QEMU = "/usr/bin/qemu-system-x86_64"
@@ -52,7 +56,18 @@ log = structlog.get_logger()
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     version: int = 1
     wire_version: int
+    hardware_version: int
     kernel: str
+
+
+def require_supported(kit: Path) -> None:
+    """A snapshot holds a running guest, which works only with the devices and the protocol that it had."""
+    try:
+        found = msgspec.json.decode((kit / "kit.json").read_bytes(), type=Manifest)
+    except (OSError, msgspec.DecodeError) as error:
+        raise Damaged(f"the kit {kit.name} is missing from the repository, or damaged: {error}") from None
+    if (found.version, found.wire_version, found.hardware_version) != (1, wire.VERSION, HARDWARE_VERSION):
+        raise Conflict(f"the snapshot's kit {kit.name} is from a newer release; upgrade, or connect with memory=false")
 
 
 def recipe() -> str:
@@ -100,7 +115,9 @@ def _assemble(workspace: Path, deps: Path) -> Path:
     (root / KERNEL[1:]).write_bytes(_elf_of(kernel / "boot" / f"vmlinuz-{modules.name}"))
     (root / INITRD[1:]).write_bytes(_initrd(workspace / "initrd", tools, modules))
     _make_tools_drive(workspace / "tools", tools, modules, root / TOOLS[1:])
-    (root / "kit.json").write_bytes(msgspec.json.encode(Manifest(wire_version=wire.VERSION, kernel=modules.name)))
+    (root / "kit.json").write_bytes(
+        msgspec.json.encode(Manifest(wire_version=wire.VERSION, hardware_version=HARDWARE_VERSION, kernel=modules.name))
+    )
     for name in (KERNEL, INITRD, TOOLS):
         (root / name[1:]).chmod(0o444)
     return root

@@ -7,17 +7,17 @@ import pytest
 
 from tests import harnesses
 from tests.prepared import ROOT
-from tests.registry import running_registry
+from tests.registry import debian_image, running_registry
 from tests.running_server import running_server
 
 EXAMPLES = ROOT / "examples"
 
 
 @pytest.fixture(scope="module")
-def hub_server(tmp_path_factory):
+def hub_server():
     """A server whose only registry has the image that the examples name."""
     with running_registry() as registry:
-        registry.push(harnesses.image(tmp_path_factory.mktemp("harnesses") / "image"), "python:3.13-bookworm")
+        registry.push(debian_image(), "python:3.13-bookworm")
         with running_server(f'[image.resolver]\nsearch_registries = ["{registry.host}"]\n') as server:
             yield server
 

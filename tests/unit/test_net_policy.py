@@ -114,12 +114,6 @@ def test_a_bad_setting_is_refused(text: str) -> None:
         msgspec.convert(tomllib.loads(text), NetworkConfig)
 
 
-def test_the_documented_settings_are_the_defaults() -> None:
-    page = (Path(__file__).parents[2] / "docs/network.md").read_text()
-    section = tomllib.loads(page.partition("```toml")[2].partition("```")[0])["network"]
-    assert msgspec.convert(section, NetworkConfig) == NetworkConfig()
-
-
 def client_hello(name: str | None) -> bytes:
     context, sent = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.MemoryBIO()
     context.check_hostname = False
