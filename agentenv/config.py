@@ -38,6 +38,7 @@ class OrchestratorConfig(Section, frozen=True):
     default_on_timeout: Literal["pause", "kill"] = "pause"
     auto_resume_min_sandbox_timeout_secs: Seconds = 300
     frozen_secs: Seconds = 30
+    min_available_memory_mib: Count = 512
     guest_answer_secs: Annotated[float, Meta(gt=0, le=3600)] = 30
 
 

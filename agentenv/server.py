@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -94,6 +95,16 @@ async def _run(config: Config, ports: list[listener.Port]) -> None:
             log.error("cannot build a stock template; the next start tries again", error=str(error))
 
 
+class _Stderr:
+    """A log on a full disk must not fail whatever writes to it."""
+
+    def _write(self, line: str) -> None:
+        with suppress(OSError):
+            os.write(2, f"{line}\n".encode(errors="replace"))
+
+    debug = info = warning = error = critical = _write
+
+
 def _configure_logging() -> None:
     structlog.configure(
         processors=[
@@ -106,7 +117,7 @@ def _configure_logging() -> None:
             ),
         ],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
         cache_logger_on_first_use=True,
     )
 

@@ -7,8 +7,8 @@ import platform
 import re
 from pathlib import Path
 
-from benches import api, blocks, builds, gvisor, images, main_job, network, traffic
-from tests import registry
+from benches import api, blocks, builds, gvisor, images, main_job, network, repository, traffic
+from tests import registry, s3
 from tests.prepared import ROOT, download
 from tests.running_server import enter_closed_network
 
@@ -20,6 +20,7 @@ SUITES = {
     "images": images,
     "builds": builds,
     "blocks": blocks,
+    "repository": repository,
 }
 
 
@@ -40,7 +41,12 @@ def show(name, result):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benches", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"any of {', '.join(SUITES)}; by default all but the last, which is long",
+    )
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--json", type=Path, default=ROOT / "benches/results/latest.json")
     arguments = parser.parse_args()
@@ -48,6 +54,7 @@ def main():
         parser.error(f"there is no suite {', '.join(unknown)}")
     download()
     registry.download()
+    s3.download()
     gvisor.download()
     blocks.download()
     enter_closed_network()
@@ -58,7 +65,7 @@ def main():
     }
     print(results["host"], end="\n\n")
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    for name in arguments.suites or SUITES:
+    for name in arguments.suites or [name for name in SUITES if name != "repository"]:
         results[name] = SUITES[name].measure(arguments.rounds)
         show(name, results[name])
         arguments.json.write_text(json.dumps(results, indent=2) + "\n")

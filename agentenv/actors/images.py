@@ -4,7 +4,6 @@ import math
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
@@ -21,7 +20,7 @@ from agentenv.actors.image_imports import Imported, Imports, Keep
 from agentenv.actors.image_layers import ImageLayers, Progress
 from agentenv.actors.image_native import native_disk, native_layers
 from agentenv.actors.layer import Lease
-from agentenv.actors.node import Create, Node
+from agentenv.actors.node import Node
 from agentenv.errors import AgentEnvError, Invalid, OverQuota
 from agentenv.guest import wire
 from agentenv.images import archive, oci, registry
@@ -29,8 +28,7 @@ from agentenv.images.credentials import Credentials as Credentials
 from agentenv.images.reference import Reference
 from agentenv.images.requests import ImageDisk as ImageDisk
 from agentenv.images.requests import Wanted
-from agentenv.model import Context, Drive, Lifecycle, Machine, Settings, Snapshot
-from agentenv.net.policy import Policy
+from agentenv.model import Context, Drive, Machine, Snapshot
 from agentenv.supervisor import Mailbox, Message
 from agentenv.tasks import gather
 
@@ -174,18 +172,11 @@ class Images:
 
     async def _boot(self, disk: Snapshot, progress: Progress, lease: Lease) -> Made:
         node = self._node
-        # No team can reach it, since others will get its snapshot. If the server dies meanwhile, its deadline ends it.
-        settings = Settings(team="", template_id="image", lifecycle=Lifecycle("kill"), egress=Policy(False))
         async with self._booting:
             progress("booting")
-            create = Create(replace(disk, id=str(uuid.uuid4())), settings, {}, BOOT_SECONDS_MAX)
-            booted = await node.address.ask(create)
-            try:
-                await (await node.open_guest(booted.id)).call(wire.WarmUp(), wire.Done)
-                snapshot = (await node.sandbox(booted.id).ask(sandbox.Capture(lease))).snapshot
-            finally:
-                with trio.CancelScope(shield=True), suppress(AgentEnvError):
-                    await node.sandbox(booted.id).ask(sandbox.Kill())
+            async with node.scratch_sandbox(replace(disk, id=str(uuid.uuid4())), "image", BOOT_SECONDS_MAX) as booted:
+                await (await node.open_guest(booted)).call(wire.WarmUp(), wire.Done)
+                snapshot = (await node.sandbox(booted).ask(sandbox.Capture(lease))).snapshot
         added = tuple(layer for layer in snapshot.layers if layer not in disk.layers)
         return Made(added, snapshot=replace(snapshot, parent=None))
 

@@ -29,15 +29,17 @@ from agentenv.actors.memory import Memories, device_of
 from agentenv.actors.quotas import Quotas
 from agentenv.actors.records import Records
 from agentenv.actors.restore import Restorer
-from agentenv.actors.sandbox import Capture, Host, OpenGuest, SandboxMessage, Start, run_sandbox
+from agentenv.actors.sandbox import Capture, Kill, OpenGuest, SandboxMessage, Start
+from agentenv.actors.sandbox_actor import Host, run_sandbox
 from agentenv.actors.sweeper import Sweep, Sweeper
 from agentenv.actors.traces import Traces
 from agentenv.actors.vm import Vms
 from agentenv.actors.volumes import Volumes
 from agentenv.config import Config
 from agentenv.errors import AgentEnvError, Busy, Conflict, Invalid, NoSpace
-from agentenv.model import DEFAULT_TAG, Accelerator, Context, Sandbox, Settings, Snapshot, Template, new_id
+from agentenv.model import DEFAULT_TAG, Accelerator, Context, Lifecycle, Sandbox, Settings, Snapshot, Template, new_id
 from agentenv.net.network import Network, open_network
+from agentenv.net.policy import Policy
 from agentenv.storage.client import Storage, open_storage
 from agentenv.storage.database import Database, free_bytes, open_database
 from agentenv.storage.repository import Repository
@@ -121,7 +123,7 @@ class Node:
         self.database = database
         self.records = Records(database)
         self.accounts = Accounts(database, _operator_key(config))
-        self.quotas = Quotas(self.accounts, self.records)
+        self.quotas = Quotas(self.accounts, self.records, config.orchestrator.min_available_memory_mib)
         self.extension = Extension(config.custom_extension)
         self.layers = layers = Layers(storage_tree, home, repository, self._sweep_soon)
         self.repository = repository
@@ -176,6 +178,19 @@ class Node:
         """Waits out a transition, and wakes a paused sandbox that asked for that. Raises NotFound for any other."""
         self.records.find(sandbox_id)
         return await self.sandbox(sandbox_id).ask(OpenGuest())
+
+    @asynccontextmanager
+    async def scratch_sandbox(self, snapshot: Snapshot, purpose: str, seconds: float) -> AsyncIterator[str]:
+        """The id of an offline sandbox that no team can reach. If the server dies meanwhile, its deadline ends it."""
+        settings = Settings(
+            team="", template_id=purpose, lifecycle=Lifecycle("kill"), egress=Policy(allow_internet=False)
+        )
+        made = await self.address.ask(Create(snapshot, settings, {}, seconds, popular=False))
+        try:
+            yield made.id
+        finally:
+            with trio.CancelScope(shield=True), suppress(AgentEnvError):
+                await self.sandbox(made.id).ask(Kill())
 
     async def remove_strays(self) -> int:
         """Remove every VM and device that no running sandbox has, while no actor runs. Returns how many VMs stay."""

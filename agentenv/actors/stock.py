@@ -10,14 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import structlog
-import trio
 
-from agentenv.actors import sandbox
-from agentenv.actors.node import Create, Node, TakeSnapshot
+from agentenv.actors.node import Node, TakeSnapshot
 from agentenv.errors import NotFound
 from agentenv.guest import wire
-from agentenv.model import Context, Lifecycle, Machine, Settings, Snapshot
-from agentenv.net.policy import Policy
+from agentenv.model import Context, Machine, Snapshot
 from agentenv.storage import layers
 from agentenv.tasks import in_thread
 from agentenv.vmm import base_image, interpreter_image
@@ -78,18 +75,11 @@ async def _ensure(node: Node, recipe: _Recipe) -> Snapshot:
             disk=(lease.new_layer(),),
         )
         await in_thread(_import_tree, tree, machine, node.layers.path(disk.disk[0]))
-        # It belongs to no team, and if the server dies meanwhile its deadline removes it.
-        closed = Policy(allow_internet=False)
-        settings = Settings(team="", template_id=recipe.name, lifecycle=Lifecycle("kill"), egress=closed)
-        builder = await node.address.ask(Create(disk, settings, {}, BUILD_SECONDS_MAX))
-    try:
-        channel = await node.open_guest(builder.id)
-        await recipe.prepare(channel)
-        await channel.call(wire.WarmUp(), wire.Done)
-        await node.address.ask(TakeSnapshot(builder.id, None, recipe.name))
-    finally:
-        with trio.CancelScope(shield=True), suppress(NotFound):
-            await node.sandbox(builder.id).ask(sandbox.Kill())
+        async with node.scratch_sandbox(disk, recipe.name, BUILD_SECONDS_MAX) as builder:
+            channel = await node.open_guest(builder)
+            await recipe.prepare(channel)
+            await channel.call(wire.WarmUp(), wire.Done)
+            await node.address.ask(TakeSnapshot(builder, None, recipe.name))
     return node.catalog.resolve(None, recipe.name)[1]
 
 

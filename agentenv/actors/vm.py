@@ -256,14 +256,13 @@ class Vms:
 
     async def remove(self, vm_id: str, pid: int | None) -> None:
         """End the VMM and release all it had. Can be repeated, and cannot be cancelled."""
+        # The devices go while it dies, since a read that waits for an absent repository would keep it alive.
+        self.devices.leases.release(vm_id)
+        self._memories.hold(vm_id, ())
         with trio.CancelScope(shield=True):
             if pid:
                 await process.end(pid, self._prefix + vm_id)
-            try:
-                await in_thread(self._remove_files, vm_id)
-            finally:
-                self.devices.leases.release(vm_id)
-                self._memories.hold(vm_id, ())
+            await in_thread(self._remove_files, vm_id)
 
     def running(self) -> dict[str, int]:
         """The pid of each of this home's VMMs. Blocks."""
