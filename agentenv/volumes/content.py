@@ -3,7 +3,6 @@
 import errno
 import os
 import posixpath
-import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -14,6 +13,8 @@ from agentenv.volumes.disk import Disk, open_regular
 from agentenv.volumes.syscalls import closing_fd, open_in_root, path_of
 
 ENTRIES_MAX = 100_000
+LISTING_CHARACTERS_MAX = 20_000_000  # Of paths and links' targets. A guest can make each path 30,000 long.
+REMOVAL_DEPTH_MAX = 256  # Each level holds descriptors of the server's.
 OWNER = 1000  # The stock templates' `user`.
 FILE_MODE, DIRECTORY_MODE = 0o644, 0o755
 
@@ -82,17 +83,23 @@ def change(disk: Disk, path: str, ownership: Ownership) -> Entry:
 
 def listing(disk: Disk, path: str, depth: int) -> list[Entry]:
     entries: list[Entry] = []
+    characters = 0
 
     def walk(parent: int, path: str, depth: int) -> None:
+        nonlocal characters
         with closing_fd(os.open(".", _DIRECTORY, dir_fd=parent)) as directory, os.scandir(directory) as children:
             for child in children:
-                if len(entries) == ENTRIES_MAX:
-                    raise TooLarge(f"there are over {ENTRIES_MAX} entries; list a smaller directory, or less deep")
+                if len(entries) == ENTRIES_MAX or characters > LISTING_CHARACTERS_MAX:
+                    raise TooLarge(
+                        f"there are over {ENTRIES_MAX} entries, or {LISTING_CHARACTERS_MAX} characters of paths; "
+                        "list a smaller directory, or less deep"
+                    )
                 with (
                     suppress(FileNotFoundError),
                     closing_fd(os.open(child.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)) as fd,
                 ):
                     entries.append(entry := _entry(posixpath.join(path, child.name), fd))
+                    characters += len(entry.path) + len(entry.target or "")
                     if depth > 1 and stat.S_ISDIR(entry.about.st_mode):
                         walk(fd, entry.path, depth - 1)
 
@@ -118,13 +125,7 @@ def remove(disk: Disk, path: str) -> None:
         raise Invalid("a volume's root cannot be removed; delete the volume instead")
     above, name = posixpath.split(path)
     with _opened(disk, above, _DIRECTORY) as parent:
-        try:
-            os.unlink(name, dir_fd=parent)
-        except IsADirectoryError:
-            try:
-                shutil.rmtree(name, dir_fd=parent)
-            except RecursionError:
-                raise Invalid(f"{path[:1000]!r} is nested too deeply; remove it from a sandbox") from None
+        _remove_tree(parent, name, REMOVAL_DEPTH_MAX)
         os.fsync(parent)
 
 
@@ -181,6 +182,20 @@ def _opened(disk: Disk, path: str, flags: int) -> AbstractContextManager[int]:
 def _entry(path: str, fd: int) -> Entry:
     about = os.fstat(fd)
     return Entry(path, about, os.readlink("", dir_fd=fd) if stat.S_ISLNK(about.st_mode) else None)
+
+
+def _remove_tree(parent: int, name: str, depth: int) -> None:
+    """`shutil.rmtree` has no limit on depth in newer Pythons, and holds all of a directory's names at once."""
+    with suppress(IsADirectoryError):
+        os.unlink(name, dir_fd=parent)
+        return
+    if not depth:
+        raise Invalid(f"the directory is nested over {REMOVAL_DEPTH_MAX} deep; remove it from a sandbox")
+    with closing_fd(os.open(name, _DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)) as fd, os.scandir(fd) as children:
+        for child in children:
+            with suppress(FileNotFoundError):
+                _remove_tree(fd, child.name, depth - 1)
+    os.rmdir(name, dir_fd=parent)
 
 
 def _make_one(disk: Disk, path: str, ownership: Ownership) -> None:

@@ -131,6 +131,9 @@ class _Request:
             is_repeat = how == _EXCLUSIVE and (about.st_atime_ns, about.st_mtime_ns) == changes[-2:]
             if not (stat.S_ISREG(about.st_mode) and (is_repeat or how == _UNCHECKED)):
                 raise
+            with acting_as(self._caller):  # Linux takes the file for one that it has made, and checks nothing.
+                if not (is_repeat or syscalls.may(existing, os.W_OK)):
+                    raise OSError(errno.EACCES, "another's file") from None
             self._apply(existing, _Changes(size=changes.size))
             return self._made(existing)
 

@@ -132,6 +132,15 @@ def test_a_guest_uses_it_as_a_directory(shared):
     assert "No space" in sh(sandbox, f"dd if=/dev/zero of=/mnt/v/full bs=1M count={SIZE_MIB} 2>&1; rm /mnt/v/full")
 
 
+def test_creating_a_file_that_exists_needs_the_right_to_write_it(shared):
+    volume, sandbox = shared
+    for name, uid in (("emptied", 0), ("extended", 0), ("own", 1000)):  # The guest has never looked these up.
+        volume.write_file(f"/unseen/{name}", "kept", uid=uid, gid=uid, force=True)
+    sh(sandbox, "cd /mnt/v/unseen; echo x > emptied; echo x >> extended; echo x >> own")
+    found = [volume.read_file(f"/unseen/{name}") for name in ("emptied", "extended", "own")]
+    assert found == ["kept", "kept", "keptx\n"]
+
+
 def test_no_link_leads_out_and_no_device_gets_in(shared, tmp_path):
     volume, sandbox = shared
     (outside := tmp_path / "outside").write_text("the host's")

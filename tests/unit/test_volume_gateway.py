@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 
-from agentenv.volumes import nfs, rpc
+from agentenv.errors import Invalid, TooLarge
+from agentenv.volumes import content, nfs, rpc
 from agentenv.volumes.disk import Disk, make_image
 from agentenv.volumes.gateway import Gateway
 from agentenv.volumes.rpc import opaque, u32, u64
@@ -81,6 +82,29 @@ def test_a_repeated_call_gets_the_first_reply(guest):
 @pytest.mark.parametrize("guest", [1 << 62], indirect=True)
 def test_a_nearly_full_host_refuses_writes(guest):
     assert guest.status(MKDIR, guest.root + opaque(b"new") + NO_CHANGES) == NO_QUOTA
+
+
+def test_a_listing_of_very_long_paths_is_refused(guest):
+    directory = guest.root
+    for _ in range(99):
+        made = guest.send(MKDIR, directory + opaque(b"d" * 255) + NO_CHANGES)
+        directory = opaque(rpc.Reader(made[8:]).opaque(64))
+    assert len(content.listing(guest.disk, "/", 100)) == 99
+    for number in range(800):
+        assert guest.status(CREATE, directory + opaque(b"%d" % number) + u32(0) + NO_CHANGES) == 0
+    with pytest.raises(TooLarge, match="characters of paths"):
+        content.listing(guest.disk, "/", 100)
+    content.remove(guest.disk, "/" + "d" * 255)
+    assert content.listing(guest.disk, "/", 1) == []
+
+
+def test_removing_goes_only_so_deep(guest):
+    directory = guest.root
+    for _ in range(content.REMOVAL_DEPTH_MAX + 1):
+        directory = opaque(rpc.Reader(guest.send(MKDIR, directory + opaque(b"d") + NO_CHANGES)[8:]).opaque(64))
+    with pytest.raises(Invalid, match="nested over"):
+        content.remove(guest.disk, "/d")
+    content.remove(guest.disk, "/d/d")
 
 
 def test_any_arguments_get_a_reply_and_leak_no_descriptor(guest):
