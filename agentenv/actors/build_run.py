@@ -4,8 +4,9 @@ import hashlib
 import math
 import time
 import uuid
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import assert_never
 
@@ -40,6 +41,23 @@ _SPARE_SECONDS = 60  # A builder's own deadline comes after its build's.
 Work = Callable[[BuildGuest], Awaitable[None]]
 
 
+class Turns:
+    """The right to a VM. A team queues only as many builds as can run, so its backlog does not hold up other teams."""
+
+    def __init__(self, count: int) -> None:
+        self._running = trio.CapacityLimiter(count)
+        self._queued: defaultdict[str, trio.CapacityLimiter] = defaultdict(lambda: trio.CapacityLimiter(count))
+
+    @property
+    def are_all_taken(self) -> bool:
+        return not self._running.available_tokens
+
+    @asynccontextmanager
+    async def taken_by(self, team: str) -> AsyncIterator[None]:
+        async with self._queued[team], self._running:
+            yield
+
+
 class Site(msgspec.Struct, frozen=True):
     """What every build works with."""
 
@@ -48,7 +66,7 @@ class Site(msgspec.Struct, frozen=True):
     uploads: Uploads
     cache: BuildCache
     cache_keeper: Address[CacheMessage]
-    turns: trio.CapacityLimiter
+    turns: Turns
 
 
 class Size(msgspec.Struct, frozen=True):
@@ -330,10 +348,10 @@ class Run:
     async def _take_turn(self) -> None:
         """Time spent in the queue does not count against the build."""
         if not self._has_turn:
-            if not self._site.turns.available_tokens:
+            if self._site.turns.are_all_taken:
                 self._log.say(f"Waiting for one of {self._config.running_max} running builds to end")
             seconds_left, self._time_limit.deadline = self._time_limit.deadline - trio.current_time(), math.inf
-            await self._held.enter_async_context(self._site.turns)
+            await self._held.enter_async_context(self._site.turns.taken_by(self._team))
             self._has_turn, self._time_limit.deadline = True, trio.current_time() + seconds_left
 
     async def _dismiss(self) -> None:

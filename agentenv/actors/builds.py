@@ -20,7 +20,7 @@ from agentenv import files
 from agentenv.actors import build_log, catalog
 from agentenv.actors.build_cache import BuildCache
 from agentenv.actors.build_log import BuildLog
-from agentenv.actors.build_run import Job, Run, Site, Size, builders, remove_builder
+from agentenv.actors.build_run import Job, Run, Site, Size, Turns, builders, remove_builder
 from agentenv.actors.build_uploads import Uploads
 from agentenv.actors.images import Images
 from agentenv.actors.node import Node
@@ -106,8 +106,7 @@ class Builds:
         self.uploads = Uploads(node.config.home, self._config)
         cache = BuildCache(node.database, node.layers, self._config)
         cache_keeper = node.supervisor.child("build-cache", cache.run)
-        turns = trio.CapacityLimiter(self._config.running_max)
-        self._site = Site(node, images, self.uploads, cache, cache_keeper, turns)
+        self._site = Site(node, images, self.uploads, cache, cache_keeper, Turns(self._config.running_max))
         node.supervisor.child("builds", self._actors)
         self.address = node.supervisor.child("build-records", self._keep_records)
 

@@ -325,6 +325,27 @@ def test_builds_logs_uploads_and_the_cache_are_bounded(own_server):
     eventually(lambda: set(os.listdir(own_server.home / "layers")) <= layers)
 
 
+@pytest.mark.config(NO_POOLS + "[build]\nrunning_max = 1\n")
+def test_another_team_shares_neither_a_backlog_nor_the_cache_nor_logs(own_server):
+    same = on_base().run_cmd("echo ran 1")
+    assert executed(same, "same") == ["1"]
+    running = started(own_server, "running", FOR_EVER)
+    eventually(lambda: says(own_server, running, "begun"), 120)
+    backlog = started(own_server, "backlog", FOR_EVER)
+    eventually(lambda: says(own_server, backlog, "Waiting for one of"))
+    with new_team(own_server) as stranger:
+        build = Template.build_in_background(same, "same")
+
+        def said():
+            return [entry.message for entry in Template.get_build_status(build).log_entries]
+
+        eventually(lambda: any(line.startswith("Waiting for one of") for line in said()))
+        for template in (running[0], build.template_id, "base"):
+            assert stranger.get(f"/templates/{template}/builds/{running[1]}/logs").status_code == 404
+        own_server.http.delete("/templates/running").raise_for_status()
+        eventually(lambda: "ran 1" in said(), 120)
+
+
 @pytest.mark.config(NO_POOLS + "[build]\ntimeout_secs = 3\n")
 def test_a_build_that_takes_too_long_is_ended(own_server):
     with ThreadPoolExecutor() as threads:
