@@ -29,7 +29,7 @@ from agentenv.actors.memory import Memories, device_of
 from agentenv.actors.quotas import Quotas
 from agentenv.actors.records import Records
 from agentenv.actors.restore import Restorer
-from agentenv.actors.sandbox import Capture, Kill, OpenGuest, SandboxMessage, Start
+from agentenv.actors.sandbox import Capture, Check, Kill, OpenGuest, SandboxMessage, Start
 from agentenv.actors.sandbox_actor import Host, run_sandbox
 from agentenv.actors.sweeper import Sweep, Sweeper
 from agentenv.actors.traces import Traces
@@ -238,8 +238,9 @@ class Node:
         while True:
             self._abandoned, now = trio.Event(), time.time()
             for each in self.records.table.all():
-                if each.id not in self._sandboxes and (each.vm or each.is_past_retention(now, expiry)):
-                    self.sandbox(each.id)
+                if (each.vm and each.id not in self._sandboxes) or each.is_past_retention(now, expiry):
+                    with suppress(Busy):
+                        self.sandbox(each.id).tell(Check())
             await self.database.refill_reserve()
             with trio.move_on_after(min(ROUND_SECONDS, expiry or ROUND_SECONDS)):
                 await self._abandoned.wait()

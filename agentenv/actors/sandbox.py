@@ -63,7 +63,7 @@ class Kill(Message["SandboxMessage", None], frozen=True):
 
 
 class Check(Message["SandboxMessage", None], frozen=True):
-    """Look whether the VM is still there."""
+    """Look whether the VM is still there, and whether a paused sandbox has been kept long enough."""
 
 
 class Offer(Message["SandboxMessage", None], frozen=True):

@@ -179,7 +179,7 @@ class _Actor:
             case Follow():
                 await self._follow()
             case Check():
-                pass
+                await self._end_if_past_retention()
             case _:
                 assert_never(message)
         return None
@@ -211,12 +211,6 @@ class _Actor:
         if sandbox is None:
             return
         self._lease.hold(sandbox.snapshot.layers)
-        if sandbox.is_past_retention(time.time(), self._host.expiry_seconds):
-            try:
-                await self._take()
-                await self._end("retention", "it stayed paused for longer than it was to be kept")
-            except AgentEnvError as error:  # The caretaker's next round looks again.
-                log.warning("cannot end a sandbox that is past its retention", error=str(error))
         if not self._is_running:  # If it is, the alarm goes off at once and adopts its VM.
             await self._drop_vm()
 
@@ -495,6 +489,13 @@ class _Actor:
         return self._vm.channel
 
     # Time
+
+    async def _end_if_past_retention(self) -> None:
+        """If this fails, the caretaker's next round asks again."""
+        sandbox = self._host.records.sandboxes.get(self._id)
+        if sandbox and sandbox.is_past_retention(time.time(), self._host.expiry_seconds):
+            await self._take()
+            await self._end("retention", "it stayed paused for longer than it was to be kept")
 
     def _alarm(self) -> float:
         if not (self._vm or self._is_running):

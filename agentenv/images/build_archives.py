@@ -23,6 +23,7 @@ MEMBERS_MAX = 500_000
 CHUNK_BYTES = 512 * 1024
 HEADER_BYTES_MAX = 256 * 1024
 PATH_CHARACTERS_MAX = 4096
+INDEX_CHARACTERS_MAX = 256 * 1024 * 1024  # All headers together, which stay in memory.
 _MASKED = ("etc/hosts", "etc/hostname")  # As in a container, each sandbox has its own mounted there.
 _LINKS_MAX = 40
 _EXTENDED_HEADERS = (b"L", b"K", b"x", b"g", b"X")
@@ -167,9 +168,13 @@ class Archive:
                 yield chunk
 
     def _index(self, ignored: PatternMatcher | None) -> None:
-        total_bytes = 0
+        total_bytes = characters = 0
         for count, member in enumerate(self._tar):
             total_bytes += member.size
+            characters += len(member.name + member.linkname)
+            characters += sum(64 + len(key) + len(value) for key, value in member.pax_headers.items())
+            if characters > INDEX_CHARACTERS_MAX:
+                raise TooLarge(f"the archive's headers take more than {INDEX_CHARACTERS_MAX} characters")
             if max(count, len(self._members)) > MEMBERS_MAX or total_bytes > self._bytes_max:
                 raise TooLarge(f"the archive holds more than {MEMBERS_MAX} files or {self._bytes_max} bytes")
             if len(member.name) > PATH_CHARACTERS_MAX or posixpath.normpath(member.name).split("/")[0] == "..":

@@ -49,7 +49,7 @@ def pack(layer: Path, target: Path) -> tuple[str, int]:
 
 
 def link(blob: Blob, layer: Path) -> None:
-    """Make `layer` a remote layer, fetching only its index. It is not synced, unless it replaces an existing layer."""
+    """Make `layer` a remote layer, fetching only its index. It is whole before it has its name."""
     try:
         msgspec.json.decode(msgspec.json.encode(blob), type=Blob)
     except msgspec.ValidationError as error:
@@ -69,8 +69,7 @@ def link(blob: Blob, layer: Path) -> None:
             file.write(descriptor.encode(blob))
             file.seek(trailer.index_offset)
             file.write(lsmt.encode_ending(index, trailer.virtual_bytes, trailer.index_offset, trailer.tag))
-        if layer.exists():
-            sync(scratch)
+        sync(scratch)
 
 
 def blob_of(layer: Path) -> Blob | None:

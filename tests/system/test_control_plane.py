@@ -81,7 +81,7 @@ def test_connecting_without_memory_reboots_only_a_paused_sandbox(sandbox):
 
 def test_retention_ends_a_sandbox_that_stays_paused(server, api):
     def look_now():  # The actor looks once a minute, and when it starts.
-        server.http.delete("/admin/actors/retention").raise_for_status()
+        server.http.delete("/admin/actors/caretaker").raise_for_status()
 
     brief, spared = (Sandbox.create(lifecycle={"on_timeout": "pause", "paused_retention": 1}) for _ in range(2))
     assert api.get(f"/sandboxes/{brief.sandbox_id}").json()["expiresAt"] is None

@@ -120,6 +120,12 @@ def test_a_whole_root_is_copied_without_the_files_that_each_sandbox_has_its_own_
     assert copied(archive, ".") == {"etc/motd": b"3", "app/etc/hosts": b"4"}
 
 
+def test_headers_are_bounded_all_together(monkeypatch):
+    monkeypatch.setattr("agentenv.images.build_archives.INDEX_CHARACTERS_MAX", 1000)
+    with pytest.raises(TooLarge, match="headers take more than 1000"):
+        archive_of({f"{number}{'x' * 200}": b"" for number in range(5)})
+
+
 def test_sources_are_matched_as_in_docker():
     archive = archive_of({"./a.py": b"1", ".b.py": b"2", "src/c.py": b"3", "src/deep/d.py": b"4", "[id].ts": b"5"})
     assert copied(archive, "*.py") == {"a.py": b"1", ".b.py": b"2"}
