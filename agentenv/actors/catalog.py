@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from agentenv.actors.layer import Layers
 from agentenv.actors.quotas import Quotas
-from agentenv.errors import AgentEnvError, Forbidden, Invalid, NotFound
+from agentenv.errors import AgentEnvError, Conflict, Forbidden, Invalid, NotFound
 from agentenv.model import DEFAULT_TAG, Snapshot, Template, new_id
 from agentenv.storage.repository import SWAPS_MAX, Changed, Repository, snapshot_key
 from agentenv.supervisor import Mailbox, Message
@@ -163,6 +163,9 @@ class Catalog:
     async def _name(self, request: Name) -> Template:
         snapshot, team, name = request.snapshot, request.team, request.name
         template = self.templates.get(self._by_name.get((team, name or ""), ""))
+        if not template and (hidden := self.templates.get(name or "")) and hidden.team == team:
+            # A name is looked up first, so a delete or an expiry of the one would take the other.
+            raise Conflict(f"{name!r} is the id of a template or snapshot; choose another name")
         template_id, tags = request.template_id or new_id(), (request.tag, *request.more_tags)
         template = template or Template(id=template_id, team=team, name=name, created_at=time.time(), tags={})
         self._check_quota(team, template.tags, tags)

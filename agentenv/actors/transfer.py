@@ -9,7 +9,9 @@ import re
 import tarfile
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
@@ -30,7 +32,9 @@ from agentenv.vmm.qemu import STATE_BYTES_MAX
 MANIFEST = "snapshot.json"
 MANIFEST_BYTES_MAX = 4 << 20
 DRIVES_MAX = 16
+# For each team, since a client may stall for as long as it likes. Each keeps a blob on the disk; the others wait.
 IMPORTS_AT_ONCE = 2
+EXPORTS_AT_ONCE = 4
 PIECE_BYTES = 1 << 20
 IMPORTED = "imported"  # In place of the sandbox that a snapshot was taken from.
 
@@ -40,11 +44,14 @@ _STATE_MAGIC = b"QEVM"  # Also keeps a device state from passing for a remote la
 class Transfers:
     def __init__(self, node: Node) -> None:
         self._node, self._layers = node, node.layers
-        self._importing = trio.CapacityLimiter(IMPORTS_AT_ONCE)
+        self._importing = defaultdict[str, trio.Semaphore](lambda: trio.Semaphore(IMPORTS_AT_ONCE))
+        self._exporting = defaultdict[str, trio.Semaphore](lambda: trio.Semaphore(EXPORTS_AT_ONCE))
 
-    async def export(self, snapshot: Snapshot) -> AsyncGenerator[bytes, None]:
+    async def export(self, snapshot: Snapshot, team: str) -> AsyncGenerator[bytes, None]:
         """A failure cuts the file short, which an import notices."""
-        with self._layers.lease(snapshot.layers):
+        with self._layers.lease(snapshot.layers), ExitStack() as turn:
+            await self._exporting[team].acquire()
+            turn.callback(self._exporting[team].release)
             await self._layers.fetch(snapshot.layers)
             manifest = msgspec.json.encode(snapshot)
             yield _header(MANIFEST, len(manifest)) + manifest + _padding(len(manifest))
@@ -69,7 +76,7 @@ class Transfers:
     ) -> Template:
         node, archive = self._node, _Archive(content)
         node.catalog.check_quota(team, name, [tag])
-        async with self._importing:
+        async with self._importing[team]:
             theirs = await archive.manifest()
             wanted = theirs if keep_memory else replace(theirs, memory=(), device_state=None)
             if wanted.memory:
@@ -111,10 +118,12 @@ class Transfers:
                         await in_thread(_keep_state, packed, target)
                         continue
                     stored_bytes = await in_thread(_link_checked, blob, target, layer, wanted)
-                    if (room := room - stored_bytes) < 0:
+                    if stored_bytes <= room:
+                        self._node.check_room(stored_bytes)
+                        await in_thread(remote.download, target)
+                    # An index, or data in scattered sectors, can take far more of the disk than the data's size.
+                    if (room := room - max(stored_bytes, target.stat().st_blocks * 512)) < 0:
                         raise TooLarge("unpacked, the snapshot is larger than image.max_size_gb")
-                    self._node.check_room(stored_bytes)
-                    await in_thread(remote.download, target)
                 except Damaged as error:
                     raise Invalid(f"{name} in the file: {error}") from None
         return ours

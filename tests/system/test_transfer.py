@@ -3,16 +3,23 @@
 import hashlib
 import io
 import json
+import socket
 import tarfile
+from contextlib import ExitStack
 
 import httpx
+import numpy as np
 import pytest
 from e2b import Sandbox
 
-from agentenv.storage import descriptor, remote
+from agentenv.actors.transfer import EXPORTS_AT_ONCE, IMPORTS_AT_ONCE
+from agentenv.storage import descriptor, layers, lsmt, remote
 from agentenv.storage.fetching import Blob, InFile
 from tests.layer_formats import SAMPLES, needs_samples
 from tests.registry import running_registry
+from tests.running_server import running_server
+from tests.shared_repository import NO_POOLS
+from tests.teams import new_team
 
 RECALL = "cat note; cat /dev/shm/note || true; echo $KEPT"
 
@@ -79,6 +86,57 @@ def test_a_bad_file_is_refused_with_its_cause(server, exported):
         reply = server.http.post("/admin/snapshots/import", params={"name": "bad"}, content=content)
         assert (reply.status_code in (400, 409), cause in reply.text) == (True, True), (cause, reply.text)
     assert server.http.get("/snapshots", params={"name": "bad"}).json() == []
+
+
+@pytest.fixture(scope="module")
+def small_server():
+    with running_server(f"{NO_POOLS}[image]\nmax_size_gb = 0.001\n") as server:
+        yield server
+
+
+def archive_of_zeros(directory, extents, depth=1):
+    """Its layers have an index and no data."""
+    with layers.LayerWriter(directory / "layer", 1 << 30) as writer:
+        numbers = np.arange(extents) * 2
+        writer.seal(lsmt.Index.of_blocks(numbers, np.full(extents, lsmt.ZEROS)))
+    remote.pack(directory / "layer", directory / "blob")
+    machine = {"cpus": 1, "memory_mib": 128, "disk_mib": 1024}
+    manifest = {"id": "", "created_at": 0, "kit": "", "accelerator": "tcg", "machine": machine, "context": {}}
+    disk = [str(number) for number in range(depth)]
+    return archive_of(manifest | {"disk": disk}, *[(directory / "blob").read_bytes()] * depth)
+
+
+def test_indexes_count_towards_the_size_of_an_import(small_server, tmp_path):
+    content = archive_of_zeros(tmp_path, 20_000, depth=8)
+    reply = small_server.http.post("/snapshots/import", params={"name": "large"}, content=content)
+    assert "larger than image.max_size_gb" in reply.text
+
+
+def test_a_name_cannot_hide_an_id(small_server, tmp_path):
+    http, content = small_server.http, archive_of_zeros(tmp_path, 1)
+    http.post("/snapshots/import", params={"name": "first"}, content=content).raise_for_status()
+    records = (json.loads(path.read_text()) for path in small_server.home.glob("snapshot-store/templates/*.json"))
+    (taken,) = (each["id"] for each in records if each["name"] == "first")
+    reply = http.post("/snapshots/import", params={"name": taken}, content=content)
+    assert (reply.status_code, "is the id of" in reply.text) == (409, True)
+
+
+def test_stalled_imports_hold_up_no_other_team(small_server, tmp_path):
+    url, content = httpx.URL(small_server.url), archive_of_zeros(tmp_path, 1)
+    head = f"POST /snapshots/import?name=slow HTTP/1.1\r\nHost: {url.host}\r\nX-API-Key: {small_server.api_key}\r\n"
+    with ExitStack() as stack:
+        for _ in range(IMPORTS_AT_ONCE):
+            stalled = stack.enter_context(socket.create_connection((url.host, url.port)))
+            stalled.sendall(f"{head}Content-Length: 4096\r\n\r\n".encode())
+        http = stack.enter_context(new_team(small_server))
+        http.post("/snapshots/import", params={"name": "quick"}, content=content).raise_for_status()
+        assert len(members(http.get("/snapshots/quick/export").content)) == 2
+
+
+def test_an_abandoned_export_gives_up_its_turn(small_server):
+    for _ in range(EXPORTS_AT_ONCE + 1):
+        with small_server.http.stream("GET", "/snapshots/base/export", timeout=300) as reply:
+            assert next(reply.iter_bytes()).startswith(b"snapshot.json")
 
 
 @needs_samples

@@ -18,7 +18,7 @@ async def upload(call: Call, sandbox_id: str) -> None:
 async def export(call: Call, template_id: str) -> Download:
     """A snapshot or a template as one file, with its variables and its memory."""
     _, snapshot = await call.services.sharing.resolve(call.team, template_id)
-    return Download(call.services.transfers.export(snapshot))
+    return Download(call.services.transfers.export(snapshot, call.team))
 
 
 class ImportQuery(Shape, frozen=True):
