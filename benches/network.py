@@ -14,7 +14,6 @@ from pathlib import Path
 import trio
 from e2b import Sandbox
 
-from agentenv.net import nftables
 from agentenv.net.network import Network, open_network
 from agentenv.net.policy import Policy
 from agentenv.net.slot import (
@@ -201,7 +200,7 @@ async def transfers(
     async with trio.open_nursery() as nursery:
         for policy, slot in zip(cases.values(), slots, strict=False):
             await nursery.start(network.serve, slot, policy, {}.get)
-        nftables.load(ONLY_NAT, slots[0].net_fd)
+        network.rules.load(ONLY_NAT, slots[0].net_fd)
         for _ in range(TRANSFERS):
             for case, guest in guests.items():
                 speeds[case].append(await trio.to_thread.run_sync(upload, guest, sink, greeting))

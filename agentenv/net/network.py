@@ -3,7 +3,7 @@
 import resource
 import socket
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 
 import structlog
@@ -42,10 +42,11 @@ log = structlog.get_logger()
 async def open_network(home: Path, config: NetworkConfig) -> AsyncIterator["Network"]:
     """Set the host up. Leaving the block undoes nothing, since sandboxes outlive the server: see `Network.remove`."""
     network = await trio.to_thread.run_sync(Network, home, config)
-    async with trio.open_nursery() as nursery:
-        await nursery.start(network.maintain_host)
-        yield network
-        nursery.cancel_scope.cancel()
+    with closing(network.rules):
+        async with trio.open_nursery() as nursery:
+            await nursery.start(network.maintain_host)
+            yield network
+            nursery.cancel_scope.cancel()
 
 
 class Network:
@@ -53,6 +54,7 @@ class Network:
         """Blocks, to load the CA and set the host up."""
         authority = Authority(home / "secrets" / "egress-ca")
         self.ca_pem = authority.pem
+        self.rules = nftables.Loader()
         self._config = config
         self._walls = Walls(config)
         self._default_access = Access(Policy(), self._walls)
@@ -143,7 +145,7 @@ class Network:
     def _install(self, slot: Slot, policy: Policy) -> Access:
         access = Access(policy.checked(), self._walls)
         if policy != slot.installed:
-            nftables.load(slot_table(access, self._config.egress.bandwidth_bytes_per_sec), slot.net_fd)
+            self.rules.load(slot_table(access, self._config.egress.bandwidth_bytes_per_sec), slot.net_fd)
             slot.installed = policy
         return access
 

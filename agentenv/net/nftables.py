@@ -1,18 +1,17 @@
 """Two ways into nftables. A script is one transaction in both, and both block."""
 
-import ctypes
-import functools
+import json
+import os
 import subprocess
+import sys
 import threading
-
-import trio
+from contextlib import suppress
+from pathlib import Path
 
 from agentenv.errors import AgentEnvError
-from agentenv.net.slot import inside
 
 ERROR_CHARACTERS_MAX = 300
 _MISSING = "nftables is missing; install the package of that name"
-_library_in_use = threading.Lock()  # Its parser has global state.
 
 
 class FirewallError(AgentEnvError):
@@ -30,30 +29,38 @@ def run(script: str) -> str:
     return done.stdout
 
 
-def load(script: str, net_fd: int) -> None:
-    """Change a slot's rules through the library, which spares a create the process and its wait."""
-    library = _library()
-    with _library_in_use, inside(net_fd):
-        context = ctypes.c_void_p(library.nft_ctx_new(0))
-        library.nft_ctx_buffer_error(context)
-        failed = library.nft_run_cmd_from_buffer(context, script.encode())
-        error = library.nft_ctx_get_error_buffer(context).decode(errors="replace")
-    # Closing the context's socket waits out an RCU grace period, many times longer than the work itself.
-    trio.lowlevel.start_thread_soon(lambda: library.nft_ctx_free(context), lambda _: None)
-    if failed:
-        raise _refused(error)
+class Loader:
+    """Changes slots' rules through a worker that stays, which spares a create a process and its wait."""
+
+    def __init__(self) -> None:
+        self._worker: subprocess.Popen[str] | None = None
+        self._in_use = threading.Lock()
+
+    def load(self, script: str, net_fd: int) -> None:
+        with self._in_use:
+            if self._worker is None or self._worker.poll() is not None:
+                self._end_worker()
+                command = [sys.executable, "-S", "-m", "agentenv.net.nft_worker"]
+                root, pipe = Path(__file__).parents[2], subprocess.PIPE
+                self._worker = subprocess.Popen(command, cwd=root, stdin=pipe, stdout=pipe, text=True, process_group=0)
+            assert self._worker.stdin and self._worker.stdout
+            with suppress(BrokenPipeError):
+                print(json.dumps([f"/proc/{os.getpid()}/fd/{net_fd}", script]), file=self._worker.stdin, flush=True)
+            reply = self._worker.stdout.readline()
+        if not reply:
+            raise FirewallError("the worker that loads firewall rules has failed; the server's log has the cause")
+        if (error := json.loads(reply)) is not None:
+            raise _refused(error)
+
+    def close(self) -> None:
+        with self._in_use:
+            self._end_worker()
+
+    def _end_worker(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.communicate()
 
 
 def _refused(error: str) -> FirewallError:
     return FirewallError(f"nftables refused our rules: {error[:ERROR_CHARACTERS_MAX]}")
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    try:
-        library = ctypes.CDLL("libnftables.so.1")
-    except OSError:
-        raise FirewallError(_MISSING) from None
-    library.nft_ctx_new.restype = ctypes.c_void_p
-    library.nft_ctx_get_error_buffer.restype = ctypes.c_char_p
-    return library
