@@ -18,7 +18,7 @@ from agentenv.storage.fetching import Blob, InFile
 from tests.layer_formats import SAMPLES, needs_samples
 from tests.registry import running_registry
 from tests.running_server import running_server
-from tests.shared_repository import NO_POOLS
+from tests.shared_repository import NO_POOLS, at
 from tests.teams import new_team
 
 RECALL = "cat note; cat /dev/shm/note || true; echo $KEPT"
@@ -154,7 +154,7 @@ def test_a_native_overlaybd_image_is_downloaded_only_if_it_came_with_credentials
         body = {"image": f"{registry.host}/hello", "credentials": credentials}
         made = server.http.post("/sandboxes-cold", json=body, timeout=300)
         assert made.status_code == 201, made.text
-        sandbox = Sandbox.connect(made.json()["sandboxID"])
+        sandbox = Sandbox.connect(made.json()["sandboxID"], **at(server))
         try:
             digest = hashlib.sha256(sandbox.files.read("/hello", format="bytes")).hexdigest()
             assert digest == "d3f7d10e296e5c626ea78539cb38cd8dffd043bea3627da35ce3b20c0ac68014"
