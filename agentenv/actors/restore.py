@@ -26,6 +26,7 @@ from agentenv.storage import memory
 from agentenv.supervisor import Address, Mailbox, Supervisor
 from agentenv.tasks import gather, in_thread, while_running
 
+LULL_SECONDS_MAX = 1  # So that a host that is always busy still refills its pools.
 RESTORES_PER_CORE = 4  # More at once would only make each slower, until their VMMs seem silent.
 
 T = TypeVar("T")
@@ -158,9 +159,13 @@ class Restorer:
         discard: Callable[[T], Awaitable[None]],
         usable: Callable[[T], bool],
     ) -> PoolAddress:
+        async def make_in_a_lull() -> T:
+            await _lull()
+            return await make()
+
         async def run(mailbox: Mailbox[pool.PoolMessage]) -> None:
             with self._layers.lease(needed):
-                await pool.Pool(self._config, make, discard, usable, lasting=self._lasts(needed)).run(mailbox)
+                await pool.Pool(self._config, make_in_a_lull, discard, usable, lasting=self._lasts(needed)).run(mailbox)
 
         self._pools.pop(name, None)
         kind = name.partition("-")[0]
@@ -194,6 +199,17 @@ async def _worth_sharing(delta: list[Path], clones: int) -> bool:
     """Layers overlap, so their sizes only bound what they hold together; but that bound usually settles it."""
     bound = sum(path.stat().st_size for path in delta)
     return worth_sharing(bound, clones) and worth_sharing(await in_thread(layer_files.stored_bytes, *delta), clones)
+
+
+async def _lull() -> None:
+    """Wait a little for a free core. The server's own part in a refill cannot be given a low priority."""
+    with trio.move_on_after(LULL_SECONDS_MAX):
+        while _runnable_threads() > (os.cpu_count() or 1):  # noqa: ASYNC110 (the kernel has no event for it)
+            await trio.sleep(0.05)
+
+
+def _runnable_threads() -> int:
+    return int(Path("/proc/loadavg").read_bytes().split()[3].partition(b"/")[0])
 
 
 def _alive(vm: Vm) -> bool:
