@@ -264,6 +264,7 @@ def test_7_a_warm_clone_equals_a_cold_one(server, sandbox):
         "exec 3<> <(:); while :; do read -t 0.05 -u 3; read name < /proc/sys/kernel/hostname; echo $name >> ticks; done"
     )
     sandbox.commands.run(ticker, background=True, timeout=0).disconnect()
+    eventually(lambda: sandbox.files.exists("ticks"))
     sandbox.create_snapshot(name="warmed")
     look = f"cat profile-runs; grep -c {sandbox.sandbox_id} ticks; ls -A ~ /tmp /dev/shm"
     cold = Sandbox.create("warmed")
