@@ -11,6 +11,7 @@ import shutil
 import sys
 import tarfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -205,9 +206,15 @@ def test_concurrent_misses_fetch_once_and_hold_up_nothing_else(node, front, in_s
 
 def test_sequential_reads_are_read_ahead(node, front, in_s3):
     with node.device(in_s3(content := new_content(16 * MIB))) as (_, fd):
-        for offset in range(0, 8 * MIB, 65536):  # One miss at a time, so that their order is fixed.
-            assert os.pread(fd, 65536, offset) == content[offset : offset + 65536]
-    eventually(lambda: len(cached_files(node)) > 8 * MIB // CHUNK_BYTES + 2)
+        # Only a miss starts a read-ahead, and where misses fall depends on timing. So look after each chunk.
+        for chunks_read, start in enumerate(range(0, len(content), CHUNK_BYTES), 1):
+            for offset in range(start, start + CHUNK_BYTES, 65536):
+                assert os.pread(fd, 65536, offset) == content[offset : offset + 65536]
+            time.sleep(0.1)
+            if len(cached_files(node)) > chunks_read + 4:
+                break
+        else:
+            pytest.fail("the cache never got ahead of the reader")
     assert len(set(front.served)) == len(front.served)
 
 
