@@ -1,0 +1,148 @@
+"""Run a command of this checkout in the lab, and end with its status.
+
+`python` there is this Python. The checkout is shared both ways, but for `.cache`, which is on the lab's own disk and is
+kept between runs. LAB_SHARE names more directories to show it, read-only; LAB_CPUS and LAB_MEMORY_MIB size it.
+"""
+
+import argparse
+import compileall
+import fcntl
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
+
+from agentenv.files import opened, remove
+from tests import bare_vm, prepared
+from tests.downloads import download_all
+from tests.lab import machine
+from tests.lab.machine import STATE
+from tests.lab.messages import PORTS
+from tests.prepared import CACHE, DEPS, ROOT, building
+
+KEEP_SECONDS = 1800
+BOOT_SECONDS_MAX = 300
+# A snapshot fits only the accelerator that made it, so the lab makes its own stores.
+_NOT_SHOWN = ("lab", "deps", "store-*", "home-*", "tmp*", "*.tmp", "*.lock", "*.log")
+
+
+def prepare():
+    """Do out here all that would be slow in there. Returns what the lab's `.cache` should link to."""
+    download_all()
+    machine.download()
+    prepared.kit_path()
+    prepared.base_disk(bare_vm.MACHINE.disk_mib)
+    for package in ("agentenv", "tests", "benches"):
+        compileall.compile_dir(ROOT / package, quiet=2)
+    shown = [path for path in CACHE.iterdir() if not any(fnmatch(path.name, pattern) for pattern in _NOT_SHOWN)]
+    shown += [path for path in DEPS.iterdir() if path.suffix != ".tmp"]
+    return {str(path.relative_to(CACHE)): str(path.resolve()) for path in shown}
+
+
+def _try_lock(fd):
+    with suppress(BlockingIOError):
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def is_up():
+    with opened(STATE / "up.lock", os.O_CREAT | os.O_RDWR) as fd:
+        return not _try_lock(fd)
+
+
+def ensure_up():
+    """Its processes inherit the lock, so that is held for just as long as it is up."""
+    with building("lab"), opened(STATE / "up.lock", os.O_CREAT | os.O_RDWR) as fd:
+        if _try_lock(fd):
+            with (STATE / "console.log").open("w") as log:
+                subprocess.Popen(
+                    [sys.executable, "-m", "tests.lab.machine"],
+                    cwd=ROOT, stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=[fd], start_new_session=True,
+                )  # fmt: skip
+
+
+def wait_until_down():
+    with opened(STATE / "up.lock") as fd:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+
+
+def fail(why):
+    sys.exit(f"{why}. Its console said:\n{(STATE / 'console.log').read_text(errors='replace')[-4000:]}")
+
+
+@contextmanager
+def free_port():
+    deadline = time.monotonic() + BOOT_SECONDS_MAX
+    while is_up() and time.monotonic() < deadline:
+        for name in (f"port{number}" for number in range(1, PORTS + 1)):
+            with (
+                opened(STATE) as directory,
+                opened(STATE / f"{name}.lock", os.O_CREAT | os.O_RDWR) as lock,
+                socket.socket(socket.AF_UNIX) as port,
+            ):
+                if _try_lock(lock) and port.connect_ex(f"/proc/self/fd/{directory}/{name}") == 0:
+                    yield port
+                    return
+        time.sleep(0.1)
+    fail("The lab did not start, or all its ports are taken")
+
+
+def run(command, links, linger_secs):
+    path = f"{os.path.realpath(sys.prefix)}/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+    env = {"PATH": path, "HOME": "/root", "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", "IN_LAB": "1"}
+    request = {"command": command, "env": env, "links": links, "linger_secs": linger_secs}
+    with free_port() as port, port.makefile("rb") as lines, suppress(ConnectionError, TimeoutError):
+        port.settimeout(BOOT_SECONDS_MAX)
+        for line in lines:  # What an interrupted command still had to say comes first.
+            if line.endswith(b'{"ready": true}\n'):
+                break
+        port.settimeout(None)
+        port.sendall(json.dumps(request).encode() + b"\n")
+        for message in map(json.loads, lines):
+            if "status" in message:
+                return message["status"] if message["status"] >= 0 else 128 - message["status"]
+            if "stream" in message:
+                output = (sys.stdout if message["stream"] == 1 else sys.stderr).buffer
+                output.write(message["data"].encode("latin-1"))
+                output.flush()
+    return fail("The lab stopped")
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.lab", description=__doc__)
+    parser.add_argument("--keep", action="store_true", help=f"leave it up until idle for {KEEP_SECONDS} seconds")
+    parser.add_argument("--down", action="store_true", help="stop a lab that was kept")
+    parser.add_argument("--reset", action="store_true", help="stop it and empty its disk")
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+    if os.geteuid() != 0:
+        parser.error("the lab needs root")
+    if not (options.command or options.down or options.reset):
+        parser.error("give a command")
+    STATE.mkdir(parents=True, exist_ok=True)
+    if (options.down or options.reset) and is_up():
+        run(["true"], {}, 0)
+        wait_until_down()
+    if options.reset:
+        remove(STATE / "disk")
+    if not options.command:
+        return 0
+    links = prepare()
+    keep = options.keep or is_up()
+    ensure_up()
+    status = run(options.command, links, KEEP_SECONDS if keep else 0)
+    if not keep:
+        wait_until_down()
+    return status
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)
