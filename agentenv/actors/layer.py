@@ -65,7 +65,15 @@ class Layers:
 
     holdings: Holdings  # The node sets it, since that in turn needs to know what is leased here.
 
-    def __init__(self, supervisor: Supervisor, home: Path, repository: Repository, on_free: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        home: Path,
+        repository: Repository,
+        on_free: Callable[[], None],
+        min_free_mb: int = 0,
+    ) -> None:
+        self._free_bytes_min = min_free_mb << 20
         self.directory = home / "layers"
         self.directory.mkdir(exist_ok=True)
         self.leases: Leases[LayerMessage] = Leases(supervisor, "layer", self._own)

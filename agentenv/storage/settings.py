@@ -1,5 +1,6 @@
-"""The operator's `[backend.oss]` and `[image.cache.remote_blocks]` sections, and the S3 client that they describe."""
+"""The operator's `[backend.oss]`, `[image.cache.remote_blocks]` and `[p2p]` sections, and the S3 client."""
 
+import re
 import shlex
 import subprocess
 from collections.abc import Iterator
@@ -29,6 +30,19 @@ Gigabytes = Annotated[float, Meta(ge=0, le=10**9)]
 
 class RemoteBlocksConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_size_gb: Gigabytes = 10
+
+
+class P2pConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    enabled: bool = False
+    listen_addr: str = "0.0.0.0:7070"
+    peers: tuple[str, ...] = ()  # The same on every node, and so with this one too.
+    fetch_timeout_ms: Annotated[int, Meta(gt=0, le=50_000)] = 5000
+
+    def __post_init__(self) -> None:
+        for address in (self.listen_addr, *self.peers):
+            match = re.fullmatch(r"(?:[A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\]):([0-9]{1,5})", address)
+            if not match or not 0 < int(match[1]) < 65536:
+                raise ValueError(f"an address must be like 10.0.0.1:7070, not {address!r}")
 
 
 class OssConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
