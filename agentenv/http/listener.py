@@ -1,5 +1,6 @@
 """Each port serves everything: sandbox traffic is picked out by its headers, and the rest is the control plane."""
 
+import logging
 import socket
 import ssl
 import sys
@@ -17,7 +18,7 @@ from hypercorn.trio.worker_context import WorkerContext
 from agentenv.actors.services import Services
 from agentenv.config import Config
 from agentenv.errors import Conflict
-from agentenv.http import tls
+from agentenv.http import tls, visits
 from agentenv.http.control.app import Control
 from agentenv.http.traffic import Traffic
 from agentenv.supervisor import Mailbox
@@ -65,6 +66,7 @@ async def serve(services: Services, ports: list[Port], mailbox: Mailbox[None]) -
     settings, worker = _Settings(), WorkerContext(None)
     connections: set[trio.SocketStream] = set()
 
+    @visits.observed
     async def app(scope: Any, receive: Any, send: Any) -> None:
         await (traffic if traffic.claims(scope) else control)(scope, receive, send)
 
@@ -95,7 +97,7 @@ class _Settings(hypercorn.Config):
     keep_alive_timeout = IDLE_SECONDS
     keep_alive_max_requests = sys.maxsize
     include_server_header = False
-    loglevel = "WARNING"
+    errorlog = logging.getLogger("hypercorn")
 
 
 def _place_of(error: BaseException) -> str:

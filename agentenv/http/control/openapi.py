@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from agentenv.http.control.routing import Download, Route
+from agentenv.http.control.routing import PARAMETER, Download, Route, Text
 
 Json = dict[str, Any]
 
-_PARAMETER = re.compile(r"<(?:\w+:)?(\w+)>")
+_NOT_JSON = {Download: "application/octet-stream", Text: "text/plain"}
 
 
 class Error(msgspec.Struct, omit_defaults=True):
@@ -22,12 +22,12 @@ class Error(msgspec.Struct, omit_defaults=True):
 
 
 def document(routes: Sequence[Route]) -> Json:
-    kinds = [Error, *(kind for route in routes for kind in (route.body, route.reply) if kind not in (None, Download))]
+    kinds = [Error, *(kind for route in routes for kind in (route.body, route.reply) if kind not in (None, *_NOT_JSON))]
     schemas, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     schema_of = {id(kind): schema for kind, schema in zip(kinds, schemas, strict=True)}
     paths: dict[str, Json] = {}
     for route in routes:
-        paths.setdefault(_PARAMETER.sub(r"{\1}", route.path), {})[route.method.lower()] = _operation(route, schema_of)
+        paths.setdefault(route.template, {})[route.method.lower()] = _operation(route, schema_of)
     return {
         "openapi": "3.1.0",
         "info": {"title": "AgentENV", "version": version("agentenv")},
@@ -43,9 +43,9 @@ def document(routes: Sequence[Route]) -> Json:
 
 
 def _operation(route: Route, schema_of: dict[int, Json]) -> Json:
-    def content(kind: object) -> Json:
-        if kind is Download:
-            return {"content": {"application/octet-stream": {}}}
+    def content(kind: Any) -> Json:
+        if kind in (Download, Text):
+            return {"content": {_NOT_JSON[kind]: {}}}
         return {"content": {"application/json": {"schema": schema_of[id(kind)]}}}
 
     responses = {
@@ -54,11 +54,11 @@ def _operation(route: Route, schema_of: dict[int, Json]) -> Json:
     }
     in_path = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string", "minLength": 1}}
-        for name in _PARAMETER.findall(route.path)
+        for name in PARAMETER.findall(route.path)
     ]
     description = inspect.getdoc(route.handler) or ""
     return {
-        "operationId": "_".join([route.method.lower(), *re.findall(r"\w+", _PARAMETER.sub(r"by_\1", route.path))]),
+        "operationId": "_".join([route.method.lower(), *re.findall(r"\w+", PARAMETER.sub(r"by_\1", route.path))]),
         "tags": [route.handler.__module__.rpartition(".")[2]],
         "description": f"{description} Needs an admin's key." if route.access == "admin" else description,
         "security": [] if route.access == "public" else [{"volumeToken" if route.access == "volume" else "key": []}],

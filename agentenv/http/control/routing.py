@@ -5,6 +5,7 @@ A handler takes a `Call`, then its path parameters, and `body` or `query` if it 
 
 import base64
 import heapq
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from typing import Annotated, Any, Generic, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -16,6 +17,7 @@ from agentenv.actors.services import Services
 from agentenv.errors import Invalid, TooLarge
 
 BODY_BYTES_MAX = 4 * 1024 * 1024
+PARAMETER = re.compile(r"<(?:\w+:)?(\w+)>")
 
 # Who may call: any key, an admin's key, the holder of the token of the volume in the path, or anyone.
 Access = Literal["team", "admin", "volume", "public"]
@@ -58,12 +60,20 @@ class Download(msgspec.Struct, frozen=True):
     size: int | None = None
 
 
+class Text(msgspec.Struct, frozen=True):
+    """A reply that is plain text, not JSON."""
+
+    content: bytes
+    content_type: str
+
+
 class Route:
     def __init__(
         self, method: str, path: str, statuses: tuple[int, ...], access: Access, handler: Callable[..., Awaitable[Any]]
     ) -> None:
         hints = get_type_hints(handler, include_extras=True)
         self.method, self.path, self.statuses, self.access, self.handler = method, path, statuses, access, handler
+        self.template = PARAMETER.sub(r"{\1}", path)  # As OpenAPI and the metrics spell it.
         self.body: Any = hints.get("body")
         self.query: Any = hints.get("query")
         returned = hints["return"]

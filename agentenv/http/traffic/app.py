@@ -20,6 +20,7 @@ class Traffic:
         self._node = node
         self._router = Router(domains)
         self._envd = Envd()
+        self._envd_paths = {b"/files", b"/health", *self._envd._methods}
 
     def claims(self, scope: Scope) -> bool:
         """Whether the request is for a sandbox rather than for the control plane."""
@@ -32,6 +33,8 @@ class Traffic:
         route = None
         try:
             route = self._router.route(exchange)
+            if visit := exchange.scope.get("visit"):
+                visit.routed(self._label(route), route.sandbox_id, self._router.source(exchange))
             sandbox = await self._find(exchange, route)
             guest = Guest(self._node, sandbox.id)
             if route.port == ENVD_PORT:
@@ -45,6 +48,11 @@ class Traffic:
                 await proxy(exchange, route, sandbox, guest.channel, self._node.accounts)
         except AgentEnvError as error:
             await _report(exchange, route, error)
+
+    def _label(self, route: Route) -> str:
+        if route.port != ENVD_PORT:
+            return "/proxy/*"
+        return route.path.decode() if route.path in self._envd_paths else "unmatched"
 
     async def _find(self, request: Request, route: Route) -> Sandbox:
         sandboxes = self._node.records.sandboxes

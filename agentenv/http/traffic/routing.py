@@ -47,6 +47,12 @@ class Router:
             raise Invalid(f"{number} is not a TCP port")
         return Route(sandbox_id, number, path)
 
+    def source(self, request: Request) -> str:
+        """What made it sandbox traffic, in the words of the metrics."""
+        if _first(request, ID_HEADERS) and _has_prefix(request):
+            return "proxy_prefix"
+        return "proxy_host" if self._host(request) else "proxy_header"
+
     def _host(self, request: Request) -> re.Match[str] | None:
         match = _SANDBOX_HOST.fullmatch(request.header(b"host").lower())
         return match if match and match[3] in self._domains else None
