@@ -19,6 +19,7 @@ from agentenv.storage.settings import Login, Sources
 from agentenv.tasks import in_thread
 
 REQUEST_SECONDS_MAX = 20
+START_SECONDS_MAX = 120  # On a host that is busy booting, just importing numpy can be slow.
 RETRY_SECONDS = 0.01
 
 Result = TypeVar("Result")
@@ -46,6 +47,7 @@ class Storage:
         self._starting = trio.Lock()
         self._writing = trio.Lock()
         self._stopped = False
+        self._has_answered = False
 
     async def configure(self, sources: Sources) -> None:
         """Say how to reach remote layers, and how much of them to cache. It holds until the next call."""
@@ -136,10 +138,13 @@ class Storage:
 
     async def _ask(self, request: protocol.Request, result: type[Result]) -> Result:
         cause = "it did not answer"
-        with trio.move_on_after(REQUEST_SECONDS_MAX):
+        seconds = REQUEST_SECONDS_MAX if self._has_answered else START_SECONDS_MAX
+        with trio.move_on_after(seconds):
             while not self._stopped:
                 try:
-                    return _result_of(await self._exchange(protocol.encode(request)), result)
+                    reply = await self._exchange(protocol.encode(request))
+                    self._has_answered = True
+                    return _result_of(reply, result)
                 except (FileNotFoundError, ConnectionRefusedError):
                     await self._start()
                 except (ConnectionError, BlockingIOError) as error:
@@ -147,7 +152,7 @@ class Storage:
                 await trio.sleep(RETRY_SECONDS)
             raise errors.Unavailable("the storage daemon has been stopped")
         log = protocol.devices_directory(self._home) / "daemon.log"
-        raise errors.Unavailable(f"the storage daemon is unavailable after {REQUEST_SECONDS_MAX} s: {cause}; see {log}")
+        raise errors.Unavailable(f"the storage daemon is unavailable after {seconds} s: {cause}; see {log}")
 
     async def _exchange(self, request: bytes) -> bytes:
         with trio.socket.socket(trio.socket.AF_UNIX) as connection:

@@ -1,7 +1,8 @@
 """Run a command of this checkout in the lab, and end with its status.
 
 `python` there is this Python. The checkout is shared both ways, but for `.cache`, which is on the lab's own disk and is
-kept between runs. LAB_SHARE names more directories to show it, read-only; LAB_CPUS and LAB_MEMORY_MIB size it.
+kept between runs. Variables named AENV_TEST_* are passed in, and a path in one is shown read-only.
+LAB_CPUS and LAB_MEMORY_MIB size it.
 """
 
 import argparse
@@ -16,7 +17,10 @@ import time
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 
+from agentenv.config import MachineConfig
 from agentenv.files import opened, remove
+from agentenv.vmm import base_image
+from agentenv.vmm.stock_disk import disk_layer
 from tests import bare_vm, prepared
 from tests.downloads import download_all
 from tests.lab import machine
@@ -36,6 +40,7 @@ def prepare():
     machine.download()
     prepared.kit_path()
     prepared.base_disk(bare_vm.MACHINE.disk_mib)
+    disk_layer(base_image.base_tree(DEPS), MachineConfig().disk_size_mib)
     for package in ("agentenv", "tests", "benches"):
         compileall.compile_dir(ROOT / package, quiet=2)
     shown = [path for path in CACHE.iterdir() if not any(fnmatch(path.name, pattern) for pattern in _NOT_SHOWN)]
@@ -95,6 +100,7 @@ def free_port():
 def run(command, links, linger_secs):
     path = f"{os.path.realpath(sys.prefix)}/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
     env = {"PATH": path, "HOME": "/root", "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", "IN_LAB": "1"}
+    env |= machine.passed_variables()
     request = {"command": command, "env": env, "links": links, "linger_secs": linger_secs}
     with free_port() as port, port.makefile("rb") as lines, suppress(ConnectionError, TimeoutError):
         port.settimeout(BOOT_SECONDS_MAX)

@@ -19,7 +19,7 @@ CPUS = int(os.environ.get("LAB_CPUS", "2"))
 MEMORY_MIB = int(os.environ.get("LAB_MEMORY_MIB", "4096"))
 DISK_GIB = 64  # Sparse.
 _KERNEL_ARGUMENTS = (
-    "console=ttyS0 quiet panic=-1 no_timer_check tsc=reliable cryptomgr.notests nowatchdog mitigations=off "
+    "console=ttyS0 quiet panic=-1 no_timer_check tsc=reliable cryptomgr.notests nowatchdog mitigations=off norandmaps "
     f"init_on_alloc=0 rootfstype=virtiofs root={SYSTEM_TAG} ro init=/init"
 )
 
@@ -27,6 +27,10 @@ _KERNEL_ARGUMENTS = (
 def download():
     with building("download"):
         return debian.unpacked(DEPS, "lab", ["virtiofsd"])
+
+
+def passed_variables():
+    return {name: value for name, value in os.environ.items() if name.startswith("AENV_TEST_")}
 
 
 def _program(tree, path):
@@ -93,7 +97,7 @@ def _serve(tag, directory, *options):
 def main():
     vmm, kernel, _ = (tree.resolve() for tree in kit.download(DEPS))
     wanted = ["/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64", sys.base_prefix, sys.prefix, ROOT, DEPS]
-    wanted += filter(None, os.environ.get("LAB_SHARE", "").split(":"))
+    wanted += [path if os.path.isdir(path) else os.path.dirname(path) for path in passed_variables().values()]
     shares = sorted({os.path.realpath(path) for path in wanted if os.path.isdir(path)})
     linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWNET)
     linux.mount("none", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
