@@ -39,6 +39,9 @@ class OrchestratorConfig(Section, frozen=True):
     auto_resume_min_sandbox_timeout_secs: Seconds = 300
     frozen_secs: Seconds = 30
     min_available_memory_mib: Count = 512
+    admission_wait_secs: Annotated[float, Meta(ge=0, le=300)] = 20
+    admission_queue_max: Count = 512
+    park_after_idle_secs: Seconds = 2
     guest_answer_secs: Annotated[float, Meta(gt=0, le=3600)] = 30
 
 

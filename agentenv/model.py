@@ -5,9 +5,10 @@ These types are stored. A new field needs a default; any other change needs a ne
 
 import base64
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from agentenv.net.policy import Policy
 
@@ -104,25 +105,38 @@ class Template(Struct, frozen=True, kw_only=True):
 
 
 State = Literal["starting", "running", "paused", "ended"]
-Event = Literal["started", "pause", "resume", "capture", "update", "retain", "end"]
+Event = Literal["started", "pause", "resume", "wake", "rollback", "capture", "update", "retain", "end"]
 
 # A sandbox's actor takes requests one at a time, so none ever sees a move half made: a kill that arrives during a
 # pause ends the paused sandbox.
 TRANSITIONS: dict[State, dict[Event, State]] = {
     "starting": {"started": "running", "end": "ended"},
-    "running": {"pause": "paused", "capture": "running", "update": "running", "retain": "running", "end": "ended"},
+    "running": {
+        "pause": "paused",
+        "wake": "running",
+        "rollback": "running",
+        "capture": "running",
+        "update": "running",
+        "retain": "running",
+        "end": "ended",
+    },
     "paused": {"resume": "running", "retain": "paused", "end": "ended"},
     "ended": {},
 }
 
 
-Reason = Literal["killed", "deadline", "retention", "guest_shutdown", "host_fault", "moved"]
+UsersReason = Literal["killed", "deadline", "retention", "guest_shutdown", "guest_panic", "guest_out_of_memory"]
+Reason = Literal[UsersReason, "disk_full", "host_fault", "node_lost", "moved"]
 
 
 class Ending(Struct, frozen=True):
     reason: Reason
     message: str
     at: float
+
+    @property
+    def fault(self) -> Literal["user", "host"]:
+        return "user" if self.reason in get_args(UsersReason) else "host"
 
 
 class Lifecycle(Struct, frozen=True):
@@ -189,7 +203,29 @@ class Sandbox(Struct, frozen=True, kw_only=True):
     offer: Literal["begun", "made"] | None = None  # If set, other nodes may have this pause too.
     offer_id: str = ""
 
-    def is_past_retention(self, now: float, expiry_seconds: float = 0) -> bool:
-        """Its own, or the operator's if that is not 0."""
-        limits = (self.settings.lifecycle.paused_seconds_max, expiry_seconds or None)
-        return self.state == "paused" and any(each is not None and now > self.deadline + each for each in limits)
+    # Set while a running one has given up its VM to free memory. Then `snapshot` is exactly its state.
+    parked: Literal["parked", "spilled"] | None = None
+    drained_until: float = 0  # If a drain paused it, its deadline. Until then any request resumes it.
+    rollbacks: int = 0
+
+    @property
+    def is_awake(self) -> bool:
+        return self.state == "running" and not self.parked
+
+    def is_drained(self, now: float) -> bool:
+        return self.state == "paused" and now < self.drained_until
+
+    def with_settings(self, snapshot: Snapshot) -> Snapshot:
+        """A snapshot of this sandbox passes these on."""
+        return replace(snapshot, context=self.context, extension_params=self.settings.extension_params)
+
+    def expires_at(self, expiry_seconds: float) -> float | None:
+        """When a paused one has been kept long enough: by its own retention, or the operator's if that is not 0."""
+        limits = [each for each in (self.settings.lifecycle.paused_seconds_max, expiry_seconds) if each]
+        return max(self.deadline, self.drained_until) + min(limits) if limits and self.state == "paused" else None
+
+    def overdue(self, now: float, expiry_seconds: float) -> Reason | None:
+        """Why a paused one must now end, if it must."""
+        if self.state == "paused" and self.settings.lifecycle.on_timeout == "kill" and 0 < self.drained_until < now:
+            return "deadline"
+        return "retention" if now > (self.expires_at(expiry_seconds) or now) else None

@@ -69,9 +69,7 @@ class Monitoring:
         were_busy: set[str] = set()
         while True:
             self.host_cpu_percent = psutil.cpu_percent()
-            running = {
-                each.vm.pid: each.id for each in self._node.records.table.all() if each.vm and each.state == "running"
-            }
+            running = {each.vm.pid: each.id for each in self._node.records.table.all() if each.vm and each.is_awake}
             now = await in_thread(_cpu_seconds, list(running))
             busy = {running[pid] for pid in now.keys() & before if now[pid] - before[pid] > BUSY_CORES * ROUND_SECONDS}
             # One sample more after the work ends, so that the history shows the fall.
@@ -103,7 +101,7 @@ class _Meter:
         is_fresh = self.samples and 0 <= time.time() - self.samples[-1].at < FRESH_SECONDS
         if self._sampling:
             await self._sampling.wait()
-        elif sandbox and sandbox.state == "running" and not is_fresh:
+        elif sandbox and sandbox.is_awake and not is_fresh:
             self._sampling = done = trio.Event()
             try:
                 with trio.move_on_after(ANSWER_SECONDS_MAX), suppress(AgentEnvError):

@@ -19,6 +19,8 @@ from msgspec.structs import replace
 from agentenv import files
 from agentenv.actors import catalog, opening
 from agentenv.actors.accounts import Accounts
+from agentenv.actors.activity import Activity
+from agentenv.actors.admission import Admission
 from agentenv.actors.catalog import Catalog
 from agentenv.actors.custody import Custodian
 from agentenv.actors.device import Devices
@@ -30,7 +32,8 @@ from agentenv.actors.quotas import Quotas
 from agentenv.actors.records import Records
 from agentenv.actors.restore import Restorer
 from agentenv.actors.sandbox import Capture, Check, Kill, OpenGuest, SandboxMessage, Start
-from agentenv.actors.sandbox_actor import Host, run_sandbox
+from agentenv.actors.sandbox_actor import run_sandbox
+from agentenv.actors.sandbox_vm import Host
 from agentenv.actors.sweeper import Sweep, Sweeper
 from agentenv.actors.traces import Traces
 from agentenv.actors.vm import Vms
@@ -47,6 +50,7 @@ from agentenv.supervisor import Address, Exit, Mailbox, Message, Restarts, Super
 from agentenv.tasks import gather, in_thread
 from agentenv.vmm import qemu
 from agentenv.vmm.channel import Channel
+from agentenv.vmm.host_memory import HostMemory
 
 ROUND_SECONDS = 60
 REVIVE_SECONDS = 10  # The rest that a sandbox's actor gets after failing again and again.
@@ -123,7 +127,7 @@ class Node:
         self.database = database
         self.records = Records(database)
         self.accounts = Accounts(database, _operator_key(config))
-        self.quotas = Quotas(self.accounts, self.records, config.orchestrator.min_available_memory_mib)
+        self.quotas = Quotas(self.accounts, self.records)
         self.extension = Extension(config.custom_extension)
         self.layers = layers = Layers(storage_tree, home, repository, self._sweep_soon)
         self.repository = repository
@@ -133,6 +137,8 @@ class Node:
         devices, memories = Devices(storage_tree, storage, layers), Memories(storage_tree, storage, layers)
         self.vms = Vms(home, repository.kits, network, devices, memories, config.orchestrator.guest_answer_secs)
         self.restorer = Restorer(pools, config.pool, self.vms, layers)
+        self.admission = Admission(config.orchestrator, HostMemory(self.vms.cgroups.memory_group))
+        self.activity = Activity()
         self.supervisor = tree = Supervisor()
         self.volumes = Volumes(tree, config.volumes, home, database, self.records)
         self._host = Host(
@@ -143,6 +149,8 @@ class Node:
             restorer=self.restorer,
             accounts=self.accounts,
             quotas=self.quotas,
+            admission=self.admission,
+            activity=self.activity,
             extension=self.extension,
             custodian=Custodian(repository, self.holdings),
             expiry_seconds=config.snapshot.paused_expiry_secs,
@@ -179,6 +187,9 @@ class Node:
         self.records.find(sandbox_id)
         return await self.sandbox(sandbox_id).ask(OpenGuest())
 
+    def with_vms(self) -> list[Sandbox]:
+        return [each for each in self.records.table.all() if each.vm and not each.ending]
+
     @asynccontextmanager
     async def scratch_sandbox(self, snapshot: Snapshot, purpose: str, seconds: float) -> AsyncIterator[str]:
         """The id of an offline sandbox that no team can reach. If the server dies meanwhile, its deadline ends it."""
@@ -194,7 +205,7 @@ class Node:
 
     async def remove_strays(self) -> int:
         """Remove every VM and device that no running sandbox has, while no actor runs. Returns how many VMs stay."""
-        kept = [each.vm for each in self.records.sandboxes.all() if each.state == "running" and each.vm]
+        kept = [each.vm for each in self.records.sandboxes.all() if each.is_awake and each.vm]
         for vm in kept:
             self.vms.hold(vm)
         needed = {name for vm in kept for name in (*vm.devices, device_of(vm.mapped))}
@@ -238,7 +249,7 @@ class Node:
         while True:
             self._abandoned, now = trio.Event(), time.time()
             for each in self.records.table.all():
-                if (each.vm and each.id not in self._sandboxes) or each.is_past_retention(now, expiry):
+                if ((each.vm or each.parked) and each.id not in self._sandboxes) or each.overdue(now, expiry):
                     with suppress(Busy):
                         self.sandbox(each.id).tell(Check())
             await self.database.refill_reserve()
@@ -298,6 +309,7 @@ class Node:
                 return error
 
         self.check_room()
+        self.admission.check_open()
         with self.layers.lease() as lease:
             parent = await self.sandbox(request.sandbox_id).ask(Capture(lease, clones=request.count))
             return await gather(*[start_child] * request.count)

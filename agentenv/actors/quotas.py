@@ -1,21 +1,17 @@
-"""Holds each team to its quota, and the node to its memory."""
+"""Holds each team to its quota."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import psutil
-
 from agentenv.actors.accounts import Accounts
 from agentenv.actors.records import Records
-from agentenv.errors import Busy, OverQuota
+from agentenv.errors import OverQuota
 from agentenv.model import Sandbox
-
-CLONE_MIB = 64  # What one that is starting will have taken after its first command.
 
 
 class Quotas:
-    def __init__(self, accounts: Accounts, records: Records, available_mib_min: int) -> None:
-        self._accounts, self._records, self._available_mib_min = accounts, records, available_mib_min
+    def __init__(self, accounts: Accounts, records: Records) -> None:
+        self._accounts, self._records = accounts, records
         self._starting: dict[str, Sandbox] = {}
 
     @property
@@ -37,12 +33,6 @@ class Quotas:
             _check(team, "MiB of sandbox memory", memory_mib, quota.running_memory_mib)
             if sandbox.state == "starting":
                 _check(team, "sandboxes, paused ones included", len(own), quota.sandboxes)
-        available_mib = (psutil.virtual_memory().available >> 20) - CLONE_MIB * len(self._starting)
-        if available_mib - CLONE_MIB < self._available_mib_min:
-            raise Busy(
-                f"the host has only {max(available_mib, 0)} MiB of memory to spare (see "
-                "orchestrator.min_available_memory_mib); retry, or pause or kill some sandboxes"
-            )
         self._starting[sandbox.id] = sandbox
         try:
             yield

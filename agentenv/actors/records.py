@@ -1,16 +1,24 @@
 """The durable record of each sandbox: it says what should exist, and an actor's start makes it so."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from agentenv.errors import NotFound
-from agentenv.model import Sandbox
+from agentenv.model import Ending, Reason, Sandbox
 from agentenv.storage.database import Database, Table
+
+
+class Ended(NotFound):
+    def __init__(self, sandbox_id: str, ending: Ending) -> None:
+        super().__init__(f"sandbox {sandbox_id!r} was not found: {ending.message} ({ending.reason})")
+        self.ending = ending
 
 
 class Records:
     def __init__(self, database: Database) -> None:
         self.table = Table(database, "sandboxes", Sandbox)  # Lately ended ones too, to say what became of them.
         self.sandboxes = _Live(self.table)
+        self.endings: Counter[Reason] = Counter()  # Since the server started.
 
     def find(self, sandbox_id: str, team: str | None = None) -> Sandbox:
         """A running or paused sandbox. Another team's does not exist."""
@@ -18,7 +26,7 @@ class Records:
         if sandbox is None or team not in (None, sandbox.settings.team):
             raise NotFound(f"sandbox {sandbox_id!r} was not found")
         if sandbox.ending:
-            raise NotFound(f"sandbox {sandbox_id!r} was not found: {sandbox.ending.message} ({sandbox.ending.reason})")
+            raise Ended(sandbox_id, sandbox.ending)
         return sandbox
 
 

@@ -41,6 +41,7 @@ class Restorer:
         self._supervisor, self._config, self._vms, self._layers = supervisor, config, vms, layers
         self._pools: dict[str, tuple[PoolAddress, Stack]] = {}  # Least lately used first, with the layers each needs.
         self._lasting: Stack = ()
+        self.has_pools = True  # Of VMs.
         self._turns = trio.CapacityLimiter(RESTORES_PER_CORE * (os.cpu_count() or 1))
 
     async def restore(self, snapshot: Snapshot, *, clones: int = 1, popular: bool = False) -> Vm:
@@ -48,7 +49,7 @@ class Restorer:
 
         `clones` is how many are being made together. Of a `popular` snapshot more will be wanted later.
         """
-        pooled = popular and snapshot.memory and self._config.warm.enabled
+        pooled = popular and snapshot.memory and self._config.warm.enabled and self.has_pools
         vm: Vm | None = await _take(self._warm(snapshot)) if pooled else None
         if vm:
             return vm
@@ -64,6 +65,12 @@ class Restorer:
             self._spares(_shape(snapshot, snapshot.memory[:1])).tell(pool.Prime())
         if self._config.warm.enabled:
             self._warm(snapshot).tell(pool.Prime())
+
+    def allow_pools(self, allowed: bool) -> None:
+        """When memory is short, VMs that nobody has asked for go first. Their pools come back with the next create."""
+        self.has_pools = allowed
+        if not allowed:
+            self.retire_all_but(set())
 
     def retire_all_but(self, wanted: set[str]) -> None:
         """Retire the pools whose layers no template or sandbox has any more."""
@@ -89,7 +96,7 @@ class Restorer:
             base, delta = snapshot.memory, []
         shape = _shape(snapshot, base)
         wanted_again = popular or _spares_name(shape) in self._pools
-        pooled = len(base) == 1 and self._config.vmm.enabled and wanted_again and not idle
+        pooled = len(base) == 1 and self._config.vmm.enabled and wanted_again and not idle and self.has_pools
         vm = (await _take(self._spares(shape)) if pooled else None) or await self._spawn(shape, idle=idle)
         async with self._vms.destroying_on_failure(vm):
             if self.traces and (popular or idle):

@@ -1,8 +1,10 @@
 """What can be asked of a sandbox. `sandbox_actor` does it."""
 
+from typing import Literal
+
 from agentenv.actors.extension import Params
 from agentenv.actors.layer import Lease
-from agentenv.model import Sandbox
+from agentenv.model import Sandbox, Snapshot
 from agentenv.net.policy import Policy
 from agentenv.supervisor import Message
 from agentenv.vmm.channel import Channel
@@ -52,10 +54,29 @@ class Capture(Message["SandboxMessage", Sandbox], frozen=True):
     clones: int = 1
 
 
+class Rollback(Message["SandboxMessage", Sandbox], frozen=True):
+    """Run on from this snapshot, which the asker holds a lease on. If that fails, the sandbox is as it was."""
+
+    snapshot: Snapshot
+
+
+Sunk = Literal["dropped", "parked", "spilled"]
+
+
+class Sink(Message["SandboxMessage", Sunk | None], frozen=True):
+    """Give up the VM, to free its memory. The reply is None if it has none, or is not idle."""
+
+    even_if_busy: bool = False
+
+
+class Drain(Message["SandboxMessage", bool], frozen=True):
+    """Pause until the next request, on whichever node that comes. The reply says whether it was running."""
+
+
 class OpenGuest(Message["SandboxMessage", Channel], frozen=True):
     """Streams do not pass through the mailbox: the asker talks to the agent itself."""
 
-    may_resume: bool = True
+    may_resume: bool = True  # Otherwise it does not count as use, either.
 
 
 class Kill(Message["SandboxMessage", None], frozen=True):
@@ -78,5 +99,5 @@ class Follow(Message["SandboxMessage", None], frozen=True):
 
 SandboxMessage = (
     Start | Pause | Connect | SetTimeout | SetEgress | SetRetention | PatchParams | Capture | OpenGuest | Kill | Check
-    | Offer | Follow
+    | Rollback | Sink | Drain | Offer | Follow
 )  # fmt: skip

@@ -5,6 +5,7 @@ from agentenv.actors.collector import Collector
 from agentenv.actors.images import Images
 from agentenv.actors.monitoring import Monitoring
 from agentenv.actors.node import Node
+from agentenv.actors.pressure import Pressure
 from agentenv.actors.sharing import Sharing
 from agentenv.actors.transfer import Transfers
 
@@ -14,6 +15,7 @@ class Services:
 
     def __init__(self, node: Node) -> None:
         self.node = node
+        self.pressure = Pressure(node)
         self.sharing = Sharing(node)
         self.collector = Collector(node)
         self.transfers = Transfers(node)

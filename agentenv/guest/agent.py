@@ -16,6 +16,7 @@ from agentenv.guest.drives import mount_drives
 from agentenv.guest.entries import describe
 from agentenv.guest.failures import DONE, Refused, Reply, failure
 from agentenv.guest.handles import Handle, Handles
+from agentenv.guest.idleness import Idleness
 from agentenv.guest.link import Link
 from agentenv.guest.loop import Loop
 from agentenv.guest.machine import Machine, memory_bytes
@@ -52,6 +53,7 @@ class Agent:
         self._users = Users()
         reaper, available_bytes = Reaper(loop), memory_bytes()["MemAvailable"]
         root_cgroup = mount_cgroups()
+        self._idleness = Idleness(root_cgroup)
 
         def sandbox(cgroup: str, hosts: int, published: int) -> _Sandbox:
             processes = Processes(loop, reaper, Cgroups(loop, root_cgroup, cgroup, available_bytes))
@@ -134,6 +136,14 @@ class Agent:
 
     def _measure(self, _: wire.Measure, __: Reply) -> wire.Usage:
         return self._machine.usage()
+
+    def _settle(self, _: wire.Settle, __: Reply) -> wire.Done:
+        self._idleness.settle()
+        return DONE
+
+    def _check_idle(self, _: wire.CheckIdle, __: Reply) -> wire.Done:
+        self._idleness.check()
+        return DONE
 
     def _close(self, request: wire.Close, _: Reply) -> wire.Done:
         if handle := self._sandbox.handles.pop(request.handle):
@@ -258,6 +268,8 @@ _HANDLERS: dict[type, Callable[[Agent, Any, Reply], wire.Answer | None]] = {
     wire.Wake: Agent._wake,
     wire.WarmUp: Agent._warm_up,
     wire.Measure: Agent._measure,
+    wire.Settle: Agent._settle,
+    wire.CheckIdle: Agent._check_idle,
     wire.Close: Agent._close,
     wire.Start: Agent._start,
     wire.Follow: Agent._follow,

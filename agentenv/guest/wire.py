@@ -198,6 +198,14 @@ class Measure(Message, tag=24):
     """Usage."""
 
 
+class Settle(Message, tag=28):
+    """What runs now is the template's own, and no client's work. Done."""
+
+
+class CheckIdle(Message, tag=29):
+    """Done if the guest could be stopped for a while with no effect on anyone, or else `unavailable`."""
+
+
 class Close(Message, tag=25):
     """Close any handle, first answering what waits on it. Done, also for an unknown one."""
 
@@ -363,7 +371,7 @@ class Dial(Message, tag=60):
 
 
 Request = (
-    Hello | Quiesce | Wake | WarmUp | Measure | Close
+    Hello | Quiesce | Wake | WarmUp | Measure | Settle | CheckIdle | Close
     | Start | Follow | ReadOutput | ListProcesses | Input | CloseInput | Signal | Resize
     | Stat | MakeDir | Move | Remove | OpenDir | OpenRead | Seek | OpenWrite | Read | Write | Watch | ReadEvents
     | Dial

@@ -41,6 +41,10 @@ class Cgroups:
         file, weight = ("cpu.weight", 12) if self._unified else ("cpu.shares", 128)
         (self._idle / file).write_text(str(weight))
 
+    @property
+    def memory_group(self) -> Path:
+        return self._parents["memory"]
+
     def run_when_idle(self, pid: int) -> None:
         (self._idle / "cgroup.procs").write_text(str(pid))
 

@@ -11,6 +11,7 @@ from quart import Response, request
 from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException
 
+from agentenv.actors.records import Ended
 from agentenv.actors.services import Services
 from agentenv.errors import AgentEnvError, Busy, Forbidden, Invalid, Unavailable
 from agentenv.http.control import (
@@ -24,6 +25,7 @@ from agentenv.http.control import (
     repository,
     sandboxes,
     secrets,
+    shapes,
     snapshots,
     templates,
     volumes,
@@ -136,6 +138,8 @@ async def _failure(error: Exception) -> Response:
     body: dict[str, object]
     if isinstance(error, AgentEnvError):
         body = {"code": error.status, "message": str(error)} | ({"error_code": error.code} if error.code else {})
+        if isinstance(error, Ended):
+            body["ending"] = shapes.ending(error.ending)
         if isinstance(error, Busy | Unavailable):
             headers["Retry-After"] = "1"
     elif isinstance(error, HTTPException):

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from agentenv.actors import sandbox
 from agentenv.actors.node import Create, Fork
+from agentenv.actors.records import Ended
 from agentenv.errors import AgentEnvError, Invalid
 from agentenv.http.control import shapes, volumes
 from agentenv.http.control.routing import Call, Reply, Routes, Shape
@@ -81,6 +82,16 @@ async def start(
 async def get(call: Call, sandbox_id: str) -> Detail:
     """Describe a running or paused sandbox. For one that has ended, the 404 says why."""
     return shapes.detail(await call.services.sharing.find(sandbox_id, call.team), call.node.config.domains[0])
+
+
+@route("GET", "/sandboxes/<sandbox_id>/ending", 200)
+async def get_ending(call: Call, sandbox_id: str) -> shapes.EndingDetail | None:
+    """Why a sandbox ended, and whose fault that was. It is null while the sandbox is running or paused."""
+    try:
+        await call.services.sharing.find(sandbox_id, call.team)
+    except Ended as ended:
+        return shapes.ending(ended.ending)
+    return None
 
 
 @route("DELETE", "/sandboxes/<sandbox_id>", 204)

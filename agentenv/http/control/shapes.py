@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from agentenv.errors import Invalid
 from agentenv.http.control.routing import Shape
-from agentenv.model import Cpus, Ingress, Lifecycle, MemoryMib, Sandbox
+from agentenv.model import Cpus, Ending, Ingress, Lifecycle, MemoryMib, Reason, Sandbox
 from agentenv.net.policy import Policy, Rule
 
 ENVD_VERSION = "0.6.4"  # The lowest that opens every feature gate in the clients.
@@ -144,6 +144,17 @@ class Detail(Listed, frozen=True, kw_only=True):
     lifecycle: LifecycleDetail
     pause_mode: Literal["full", "filesystem"] | None = None
     accelerator: Annotated[str, Meta(description="`tcg` is emulation, which is about 10 times slower than `kvm`.")]
+
+
+class EndingDetail(Shape, frozen=True):
+    reason: Reason
+    fault: Annotated[Literal["user", "host"], Meta(description="An episode that the host ended deserves no reward.")]
+    message: str
+    ended_at: datetime
+
+
+def ending(ending: Ending) -> EndingDetail:
+    return EndingDetail(ending.reason, ending.fault, ending.message, moment(ending.at))
 
 
 def refuse_unsupported(**fields: object) -> None:

@@ -1,0 +1,105 @@
+"""The actor that makes room when memory is short, so that the host's OOM killer never has to.
+
+It gives up what costs least first: pools and frozen VMs, then idle sandboxes, least lately used first. If working
+guests still grow into the reserve, the largest are spilled: their memory becomes a file, which can be paged.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+
+import structlog
+import trio
+
+from agentenv.actors.node import Node
+from agentenv.actors.sandbox import Sink
+from agentenv.errors import AgentEnvError
+from agentenv.model import Sandbox
+from agentenv.supervisor import Mailbox
+from agentenv.vmm.host_memory import private_mib
+
+# As shares of the reserve.
+COMFORT = 1.5  # Room is made up to this, so that most starts need not wait.
+DANGER = 0.5
+
+GROWTH_MIB_PER_SECOND = 1024 * (os.cpu_count() or 1)  # The fastest that guests can write to fresh pages.
+ROUND_SECONDS_MIN, ROUND_SECONDS_MAX = 0.05, 1.0
+PARKINGS_AT_ONCE = 4 * (os.cpu_count() or 1)
+CALM_SECONDS = 30  # With no shortage for this long, pools may fill again.
+
+log = structlog.get_logger()
+
+
+class Pressure:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._sinking: dict[str, int] = {}  # The MiB that each will give back.
+        self._resting: dict[str, float] = {}  # Until when not to ask again those that refused or failed.
+        self.counts: Counter[str] = Counter()  # By "dropped", "parked" and "spilled".
+        node.supervisor.child("pressure", self._run)
+
+    async def _run(self, mailbox: Mailbox[None]) -> None:
+        admission, restorer = self._node.admission, self._node.restorer
+        calm_at = limits_at = 0.0
+        self._sinking.clear()
+        mailbox.ready()
+        async with trio.open_nursery() as self._nursery:
+            while True:
+                now, admission.has_to_wait = trio.current_time(), trio.Event()
+                if now >= limits_at:
+                    admission.memory.read_limits()
+                    limits_at = now + ROUND_SECONDS_MAX
+                memory = admission.let_in()
+                available, reserve = memory.available_mib, admission.reserve_mib(memory)
+                short = reserve * COMFORT + admission.promised_mib + admission.wanted_mib - available
+                if short > 0:
+                    calm_at = now + CALM_SECONDS
+                    self._relieve(short, reserve - available if available < reserve * DANGER else 0)
+                restorer.allow_pools(now >= calm_at and not admission.is_draining)
+                await trio.sleep(ROUND_SECONDS_MIN)
+                seconds = 0 if short > 0 else (available - reserve * DANGER) / GROWTH_MIB_PER_SECOND
+                with trio.move_on_after(min(seconds, ROUND_SECONDS_MAX)):
+                    await admission.has_to_wait.wait()
+
+    def _relieve(self, short_mib: float, overdue_mib: float) -> None:
+        node, now = self._node, trio.current_time()
+        self._resting = {each: until for each, until in self._resting.items() if until > now}
+        with_vms = [each for each in node.with_vms() if each.id not in self._sinking]
+        frozen = [each for each in with_vms if not each.is_awake]
+        awake = [each for each in with_vms if each.is_awake]
+        idle_for = {each.id: node.activity.idle_seconds(each.id) for each in awake if each.settings.team}
+        idle = [each for each in awake if idle_for.get(each.id, -1) >= node.config.orchestrator.park_after_idle_secs]
+        idle.sort(key=lambda each: -idle_for[each.id])
+        willing = [each for each in (*frozen, *idle) if each.id not in self._resting]
+        if overdue_mib > 0:  # Each is stopped first thing, so asking many at once ends their growth.
+            sizes = {each.id: _size_mib(each) for each in awake}
+            self._sink(sorted(awake, key=lambda each: -sizes[each.id]), overdue_mib, even_if_busy=True)
+        if not node.restorer.has_pools:  # Those go first, and may be enough.
+            self._sink(willing[: max(0, PARKINGS_AT_ONCE - len(self._sinking))], short_mib, even_if_busy=False)
+
+    def _sink(self, sandboxes: Iterable[Sandbox], mib: float, *, even_if_busy: bool) -> None:
+        for each in sandboxes:
+            if sum(self._sinking.values()) >= mib:
+                return
+            if each.id not in self._sinking:
+                self._sinking[each.id] = _size_mib(each)
+                self._nursery.start_soon(self._ask, each.id, Sink(even_if_busy))
+
+    async def _ask(self, sandbox_id: str, request: Sink) -> None:
+        try:
+            outcome = await self._node.sandbox(sandbox_id).ask(request)
+        except AgentEnvError as error:
+            log.warning("cannot free a sandbox's memory", sandbox=sandbox_id, error=str(error))
+            outcome = None
+            await trio.sleep(ROUND_SECONDS_MAX)  # Not at once again, even in danger.
+        del self._sinking[sandbox_id]
+        if outcome:
+            self.counts[outcome] += 1
+        else:
+            self._resting[sandbox_id] = trio.current_time() + max(
+                ROUND_SECONDS_MAX, self._node.config.orchestrator.park_after_idle_secs
+            )
+
+
+def _size_mib(sandbox: Sandbox) -> int:
+    return private_mib(sandbox.vm.pid) if sandbox.vm else 0
