@@ -12,9 +12,9 @@ from msgspec import Meta
 from agentenv.errors import Invalid
 from agentenv.images.build_settings import BuildConfig
 from agentenv.images.settings import ImageConfig
-from agentenv.model import Cpus, MemoryMib
+from agentenv.model import CpuModel, Cpus, MemoryMib, VmmName
 from agentenv.net.settings import NetworkConfig
-from agentenv.storage.settings import Gigabytes, OssConfig
+from agentenv.storage.settings import Gigabytes, OssConfig, P2pConfig
 from agentenv.volumes.settings import VolumesConfig
 
 Seconds = Annotated[float, Meta(ge=0, le=10**9)]
@@ -32,6 +32,9 @@ class MachineConfig(Section, frozen=True):
     mem_size_mib: MemoryMib = 512
     disk_size_mib: Annotated[int, Meta(ge=1024, le=1 << 23)] = 8192
     accelerator: Literal["auto", "kvm", "tcg"] = "auto"
+    cpu_baseline: CpuModel = "host"
+    vmm: VmmName = "qemu"
+    firecracker_path: str = ""
 
 
 class OrchestratorConfig(Section, frozen=True):
@@ -104,6 +107,7 @@ class SnapshotConfig(Section, frozen=True):
     paused_expiry_secs: Seconds = 0
     unnamed_expiry_secs: Seconds = 0
     min_free_mb: Count = 1024
+    prefetch_record_secs: Annotated[float, Meta(ge=0, le=600)] = 10
 
 
 class Config(Section, frozen=True):
@@ -116,6 +120,7 @@ class Config(Section, frozen=True):
     sandbox_proxy: ProxyConfig = ProxyConfig()
     snapshot: SnapshotConfig = SnapshotConfig()
     backend: BackendConfig = BackendConfig()
+    p2p: P2pConfig = P2pConfig()
     network: NetworkConfig = NetworkConfig()
     volumes: VolumesConfig = VolumesConfig()
     tls: TlsConfig = TlsConfig()

@@ -15,6 +15,8 @@ from agentenv.net.policy import Policy
 LayerId = str
 Stack = tuple[LayerId, ...]  # Bottom first.
 Accelerator = Literal["kvm", "tcg"]
+VmmName = Literal["qemu", "firecracker"]
+CpuModel = Literal["host", "x86-64-v2", "x86-64-v3", "x86-64-v4"]
 Cpus = Annotated[int, Meta(ge=1, le=64)]
 MemoryMib = Annotated[int, Meta(ge=128, le=1 << 20)]
 DiskMib = Annotated[int, Meta(ge=64, le=1 << 23)]
@@ -32,6 +34,14 @@ class Machine(Struct, frozen=True):
     cpus: Cpus
     memory_mib: MemoryMib
     disk_mib: DiskMib
+
+
+class Cpu(Struct, frozen=True):
+    """What a guest on KVM has seen of its host's CPU. Under emulation its kit decides that, and this is empty."""
+
+    model: CpuModel = "host"
+    vendor: str = ""
+    features: tuple[str, ...] = ()
 
 
 class Context(Struct, frozen=True):
@@ -72,7 +82,9 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     parent: str | None = None
     created_at: float
     kit: str
+    vmm: VmmName = "qemu"
     accelerator: Accelerator
+    cpu: Cpu = Cpu()
     machine: Machine
     context: Context
     disk: Stack
@@ -173,6 +185,7 @@ class VmRecord(Struct, frozen=True):
     pid: int
     mapped: Stack  # The memory layers that it maps.
     disks: int = 1
+    vmm: VmmName = "qemu"
 
     @property
     def devices(self) -> list[str]:

@@ -35,7 +35,6 @@ from agentenv.actors.sandbox import Capture, Check, Kill, OpenGuest, SandboxMess
 from agentenv.actors.sandbox_actor import run_sandbox
 from agentenv.actors.sandbox_vm import Host
 from agentenv.actors.sweeper import Sweep, Sweeper
-from agentenv.actors.traces import Traces
 from agentenv.actors.vm import Vms
 from agentenv.actors.volumes import Volumes
 from agentenv.config import Config
@@ -129,7 +128,7 @@ class Node:
         self.accounts = Accounts(database, _operator_key(config))
         self.quotas = Quotas(self.accounts, self.records)
         self.extension = Extension(config.custom_extension)
-        self.layers = layers = Layers(storage_tree, home, repository, self._sweep_soon)
+        self.layers = layers = Layers(storage_tree, home, repository, self._sweep_soon, config.snapshot.min_free_mb)
         self.repository = repository
         node_id = files.read_or_create(home / "repository-node-id", new_id())
         self.holdings = layers.holdings = Holdings(repository, node_id, self._in_use)
@@ -164,8 +163,6 @@ class Node:
         tree.child("storage", storage_tree)
         self.templates = tree.child("templates", self.catalog.run)
         self.accountant = tree.child("accounts", self.accounts.run)
-        if repository.shared:
-            self.restorer.traces = tree.child("traces", Traces(repository, storage, layers).run)
         tree.child("pools", pools)
         tree.child("sandboxes", self._sandboxes)
         sweeper = Sweeper(self.records, self.catalog, layers, self.restorer, storage, repository)
@@ -221,8 +218,8 @@ class Node:
     def _in_use(self) -> set[str]:
         sandboxes = self.records.sandboxes.all()
         snapshots = (*self.catalog.snapshots.values(), *(each.snapshot for each in sandboxes))
-        layers = {layer for snapshot in snapshots for layer in snapshot.layers}
-        return layers | self.layers.leases.held() | {each.id for each in sandboxes}
+        parts = {name for snapshot in snapshots for name in (snapshot.kit, *snapshot.layers)}
+        return parts | self.layers.leases.held() | {each.id for each in sandboxes}
 
     def check_room(self, more_bytes: int = 0) -> None:
         least = self.config.snapshot.min_free_mb + (more_bytes >> 20)

@@ -75,7 +75,7 @@ async def list_page(call: Call, query: ListQuery) -> Reply[list[shapes.Listed]]:
     if after := query.started_after:  # Compared as clients see it, rounded to the microsecond.
         found = [each for each in found if shapes.moment(each.started_at) >= after]
     page, headers = query.page(found, _start_order, newest_first=query.order == "desc")
-    return Reply([shapes.listed(each) for each in page], headers=headers)
+    return Reply([shapes.listed(each, call.node.config.snapshot.paused_expiry_secs) for each in page], headers=headers)
 
 
 class KillQuery(Shape, frozen=True, forbid_unknown_fields=True):  # A misspelt filter must not widen the net.

@@ -81,7 +81,8 @@ async def start(
 @route("GET", "/sandboxes/<sandbox_id>", 200)
 async def get(call: Call, sandbox_id: str) -> Detail:
     """Describe a running or paused sandbox. For one that has ended, the 404 says why."""
-    return shapes.detail(await call.services.sharing.find(sandbox_id, call.team), call.node.config.domains[0])
+    found, config = await call.services.sharing.find(sandbox_id, call.team), call.node.config
+    return shapes.detail(found, config.domains[0], config.snapshot.paused_expiry_secs)
 
 
 @route("GET", "/sandboxes/<sandbox_id>/ending", 200)

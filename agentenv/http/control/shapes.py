@@ -171,7 +171,7 @@ def connection(sandbox: Sandbox, domain: str) -> Connection:
     )
 
 
-def listed(sandbox: Sandbox) -> Listed:
+def listed(sandbox: Sandbox, expiry_seconds: float = 0) -> Listed:
     retention = sandbox.settings.lifecycle.paused_seconds_max
     return Listed(
         **_described(sandbox),
@@ -181,13 +181,13 @@ def listed(sandbox: Sandbox) -> Listed:
         state=sandbox.state,
         metadata=sandbox.settings.metadata,
         paused_retention_seconds=retention,
-        expires_at=moment(sandbox.deadline + retention) if retention and sandbox.state == "paused" else None,
+        expires_at=moment(end) if (end := sandbox.expires_at(expiry_seconds)) else None,
         volume_mounts=[Mount(mount.name, mount.path) for mount in sandbox.settings.volumes],
         envd_unresponsive_at_pause=sandbox.unresponsive_at_pause,
     )
 
 
-def detail(sandbox: Sandbox, domain: str) -> Detail:
+def detail(sandbox: Sandbox, domain: str, expiry_seconds: float) -> Detail:
     egress, ingress, lifecycle = sandbox.settings.egress, sandbox.settings.ingress, sandbox.settings.lifecycle
     network = Network(
         allow_out=egress.allow_out or None,
@@ -200,7 +200,7 @@ def detail(sandbox: Sandbox, domain: str) -> Detail:
         https_ports=ingress.https_ports or None,
     )
     return Detail(
-        **msgspec.structs.asdict(listed(sandbox)),
+        **msgspec.structs.asdict(listed(sandbox, expiry_seconds)),
         envd_access_token=sandbox.envd_token,
         domain=domain,
         allow_internet_access=egress.allow_internet,
