@@ -3,7 +3,7 @@ PYTHON ?= python3
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
 BIN := .venv/bin
 PACKAGES := debian-archive-keyring e2fsprogs iproute2 mmdebstrap nftables python3-venv util-linux zstd
-TEST_PACKAGES := skopeo umoci $(if $(shell command -v npm),,npm)
+TEST_PACKAGES := chromium skopeo umoci $(if $(shell command -v npm),,npm)
 
 .PHONY: setup setup-tests demo serve test test-unit bench lint types fmt lock
 

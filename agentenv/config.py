@@ -12,6 +12,8 @@ from msgspec import Meta
 from agentenv.errors import Invalid
 from agentenv.images.build_settings import BuildConfig
 from agentenv.images.settings import ImageConfig
+from agentenv.logs import LogConfig
+from agentenv.metrics import MetricsConfig
 from agentenv.model import CpuModel, Cpus, MemoryMib, VmmName
 from agentenv.net.settings import NetworkConfig
 from agentenv.storage.settings import Gigabytes, OssConfig, P2pConfig
@@ -123,6 +125,8 @@ class Config(Section, frozen=True):
     p2p: P2pConfig = P2pConfig()
     network: NetworkConfig = NetworkConfig()
     volumes: VolumesConfig = VolumesConfig()
+    log: LogConfig = LogConfig()
+    metrics: MetricsConfig = MetricsConfig()
     tls: TlsConfig = TlsConfig()
     templates: TemplatesConfig = TemplatesConfig()
     image: ImageConfig = ImageConfig()

@@ -2,18 +2,17 @@
 
 import argparse
 import gc
-import logging
 import os
 import resource
 import signal
 import sys
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import structlog
 import trio
 
+from agentenv import logs
 from agentenv.actors import stock
 from agentenv.actors.node import open_node
 from agentenv.actors.services import Services
@@ -36,9 +35,9 @@ def main() -> None:
     make_ca.add_argument("domain", metavar="DOMAIN", help="such as sandboxes.example.com, with :PORT unless it is 443")
     commands.add_parser("uninstall", help="end running sandboxes, and take all but the home off this host")
     arguments = parser.parse_args()
-    _configure_logging()
     try:
         config = load(arguments.config, os.environ)
+        logs.configure(config.log, os.environ)
         if arguments.command == "make-ca":
             print(tls.make_ca(config, arguments.domain), end="")
             return
@@ -93,33 +92,6 @@ async def _run(config: Config, ports: list[listener.Port]) -> None:
             await stock.ensure_extras(node)
         except AgentEnvError as error:
             log.error("cannot build a stock template; the next start tries again", error=str(error))
-
-
-class _Stderr:
-    """A log on a full disk must not fail whatever writes to it."""
-
-    def _write(self, line: str) -> None:
-        with suppress(OSError):
-            os.write(2, f"{line}\n".encode(errors="replace"))
-
-    debug = info = warning = error = critical = _write
-
-
-def _configure_logging() -> None:
-    structlog.configure(
-        processors=[
-            structlog.contextvars.merge_contextvars,
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper("iso"),
-            # The plain formatter, since the fancy ones print local variables, and some of those are secrets.
-            structlog.dev.ConsoleRenderer(
-                colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
-            ),
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=lambda *_: _Stderr(),
-        cache_logger_on_first_use=True,
-    )
 
 
 if __name__ == "__main__":

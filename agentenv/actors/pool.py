@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar, assert_never
 import structlog
 import trio
 
+from agentenv import metrics
 from agentenv.config import PoolConfig
 from agentenv.errors import AgentEnvError
 from agentenv.supervisor import Mailbox, Message
@@ -56,8 +57,10 @@ class Pool(Generic[T]):
         self._wake = trio.Event()
         self._idle_at = trio.current_time() + config.idle_secs
         self._retired = False
+        self._kind = ""
 
     async def run(self, mailbox: Mailbox[PoolMessage]) -> None:
+        self._kind = mailbox.name.partition("-")[0]
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._restock)
@@ -79,6 +82,7 @@ class Pool(Generic[T]):
                 # The burst that opens a pool, such as one fork, says nothing of what will follow.
                 missed = not self._stock and self._has_stocked and self._wanted < self._config.high_watermark
                 self._want(self._wanted + missed)
+                metrics.POOL_TAKES.labels(self._kind, "hit" if self._stock else "miss").inc()
                 return self._stock.popleft() if self._stock else None
             case Prime():
                 return None

@@ -1,10 +1,9 @@
 """The durable record of each sandbox: it says what should exist, and an actor's start makes it so."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from agentenv.errors import NotFound
-from agentenv.model import Ending, Reason, Sandbox
+from agentenv.model import Ending, Sandbox
 from agentenv.storage.database import Database, Table
 
 
@@ -18,7 +17,6 @@ class Records:
     def __init__(self, database: Database) -> None:
         self.table = Table(database, "sandboxes", Sandbox)  # Lately ended ones too, to say what became of them.
         self.sandboxes = _Live(self.table)
-        self.endings: Counter[Reason] = Counter()  # Since the server started.
 
     def find(self, sandbox_id: str, team: str | None = None) -> Sandbox:
         """A running or paused sandbox. Another team's does not exist."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from agentenv import metrics
 from agentenv.actors.layer import Lease
 from agentenv.actors.records import Records
 from agentenv.errors import Conflict
@@ -67,4 +68,4 @@ class Ledger:
             parked=None,
         )
         await self.write(self.moved("end", remains, f"ended: {message}", ending=Ending(reason, message, time.time())))
-        self._records.endings[reason] += 1
+        metrics.ENDINGS.labels(reason).inc()

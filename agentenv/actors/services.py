@@ -1,6 +1,7 @@
 """All that the API can reach: the node, and what is built on top of it."""
 
 from agentenv.actors.builds import Builds
+from agentenv.actors.census import Census
 from agentenv.actors.collector import Collector
 from agentenv.actors.images import Images
 from agentenv.actors.monitoring import Monitoring
@@ -20,5 +21,6 @@ class Services:
         self.collector = Collector(node)
         self.transfers = Transfers(node)
         self.monitoring = Monitoring(node)
+        self.census = Census(node)
         self.images = Images(node)
         self.builds = Builds(node, self.images)

@@ -24,13 +24,14 @@ from agentenv.http.control import (
     operator,
     repository,
     sandboxes,
+    scrape,
     secrets,
     shapes,
     snapshots,
     templates,
     volumes,
 )
-from agentenv.http.control.routing import Call, Download, Route, Routes
+from agentenv.http.control.routing import Call, Download, Route, Routes, Text
 from agentenv.http.traffic.exchange import Receive, Send
 from agentenv.http.traffic.request import Scope
 from agentenv.tasks import within
@@ -48,6 +49,7 @@ _AREAS = (
     accounts,
     nodes,
     operator,
+    scrape,
     repository,
 )
 ROUTES = Routes(route for area in _AREAS for route in area.route)
@@ -87,6 +89,8 @@ class Control:
         await self._quart(scope, receive, send)  # type: ignore[arg-type]
 
     async def _answer(self, route: Route, **path: str) -> Response:
+        scope: Mapping[str, Any] = request.scope
+        scope["visit"].routed(route.template, path.get("sandbox_id"))
         team = ""
         if route.access == "volume":
             scheme, _, token = request.headers.get("Authorization", "").partition(" ")
@@ -97,11 +101,12 @@ class Control:
             if route.access == "admin" and not key.admin:
                 raise Forbidden("this route needs an admin's key")
             team = key.team
-        scope: Mapping[str, Any] = request.scope
         call = Call(self._services, team, request.headers.get, scope["body"])
         # A list may come as `a=1,2` or as `a=1&a=2`. Taking only the first would silently widen or narrow a filter.
         query = {name: ",".join(values) for name, values in request.args.lists()} if route.query else {}
         reply = await route.answer(call, path, query)
+        if isinstance(reply.value, Text):
+            return Response(reply.value.content, content_type=reply.value.content_type)
         if isinstance(reply.value, Download):
             response = Response(reply.value.chunks, content_type="application/octet-stream")
             response.timeout = None
