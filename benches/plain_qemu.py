@@ -22,6 +22,8 @@ from agentenv.storage import memory
 from agentenv.tasks import gather, in_thread
 from agentenv.vmm import debian, qemu
 from agentenv.vmm.commands import run_script
+from agentenv.vmm.console import open_console
+from agentenv.vmm.driver import Hardware, MemoryFile
 from agentenv.vmm.jail import Jail
 from benches.workload import COMMAND, FORKS, HELD_MIB, HOLD_MEMORY, RESULT, TOUCH_MEMORY
 from tests.bare_vm import IDENTITY
@@ -35,7 +37,7 @@ class Bench:
         self.directory, self._nursery, self._accelerator = directory, nursery, accelerator
         self._jail = handles.enter_context(closing(Jail(kit_path())))
         self._slots = [handles.enter_context(closing(create_slot())) for _ in range(FORKS + 1)]
-        self._console = qemu.open_console()
+        self._console = open_console()
         handles.callback(os.close, self._console)
         self._running = {}
         # All share one copy: the commands write nothing to disk.
@@ -48,9 +50,11 @@ class Bench:
         slot = self._slots.pop()
         sockets = self.directory / new_id()
         with files.opened(base or os.devnull) as fd:
-            mapped = qemu.MemoryFile(fd, memory.FLAT_OFFSET) if base else None
-            hardware = qemu.Hardware(MACHINE, self._accelerator, mapped, [self._disk], slot.net_fd, slot.tap_fd)
-            pid = await in_thread(partial(qemu.spawn, self._jail, "bench", sockets, hardware, self._console, boot=boot))
+            mapped = MemoryFile(fd, memory.FLAT_OFFSET) if base else None
+            hardware = Hardware(MACHINE, self._accelerator, mapped, [self._disk], slot.net_fd, slot.tap_fd)
+            pid = await in_thread(
+                partial(qemu.Qemu.spawn, self._jail, "bench", sockets, hardware, self._console, boot=boot)
+            )
         vmm = qemu.Qemu(pid, sockets)
         self._running[vmm] = slot
         self._nursery.start_soon(vmm.channel.run)
@@ -103,7 +107,7 @@ async def migrated(vmm):
 
 
 def ram_of(vmm):
-    return memory.Ram(vmm.process.pid, vmm.ram_address, MACHINE.memory_mib << 20)
+    return vmm.ram(MACHINE.memory_mib << 20)
 
 
 async def command(vmm):

@@ -12,6 +12,8 @@ from agentenv.guest import wire
 from agentenv.model import Machine
 from agentenv.net.slot import create_slot
 from agentenv.vmm import debian, qemu
+from agentenv.vmm.console import open_console, read_console
+from agentenv.vmm.driver import Hardware, MemoryFile
 from agentenv.vmm.jail import Jail
 from tests.prepared import base_disk, kit_path
 
@@ -27,7 +29,7 @@ class BareVm:
         self._console_fd = console_fd
 
     def console(self):
-        return qemu.read_console(self._console_fd)
+        return read_console(self._console_fd)
 
     async def capture(self, target):
         """Copy the whole guest into the directory `target`, for `bare_vm(target)`."""
@@ -50,14 +52,14 @@ async def bare_vm(captured=None):
             "cp", "--sparse=always", captured / "disk" if captured else base_disk(MACHINE.disk_mib), directory / "disk"
         )
         (directory / "disk").chmod(0o666)
-        console_fd = qemu.open_console()
+        console_fd = open_console()
         with (
             opened(directory / "disk") as disk_fd,
             opened(captured / "memory" if captured else os.devnull) as memory_fd,
         ):
-            memory = qemu.MemoryFile(memory_fd, 0) if captured else None
-            hardware = qemu.Hardware(MACHINE, "tcg", memory, [disk_fd], slot.net_fd, slot.tap_fd)
-            pid = qemu.spawn(jail, "bare", directory / "sockets", hardware, console_fd, boot=not captured)
+            memory = MemoryFile(memory_fd, 0) if captured else None
+            hardware = Hardware(MACHINE, "tcg", memory, [disk_fd], slot.net_fd, slot.tap_fd)
+            pid = qemu.Qemu.spawn(jail, "bare", directory / "sockets", hardware, console_fd, boot=not captured)
         vm = BareVm(qemu.Qemu(pid, directory / "sockets"), directory, console_fd)
         try:
             async with trio.open_nursery() as nursery:

@@ -9,7 +9,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from agentenv.files import creating, opened
+from agentenv.files import creating, link_or_copy, opened
 from agentenv.vmm import base_image, kit
 
 ROOT = Path(__file__).parent.parent
@@ -48,7 +48,7 @@ def only_base(config):
 
 def prepared_store(name="base", config="", sources=()):
     """A snapshot repository as `aenv-server --setup-only` makes it, which is made again when its sources change."""
-    sources = [*(ROOT / "agentenv/vmm" / file for file in ("qemu.py", "base_image.py")), *sources]
+    sources = [*(ROOT / "agentenv/vmm" / file for file in ("qemu.py", "driver.py", "base_image.py")), *sources]
     digest = hashlib.sha256((kit.recipe() + config).encode() + b"".join(path.read_bytes() for path in sources))
     home = CACHE / f"store-{name}-{digest.hexdigest()[:12]}"
     with building(f"store-{name}"):
@@ -56,7 +56,9 @@ def prepared_store(name="base", config="", sources=()):
             for stale in sorted(CACHE.glob(f"store-{name}-*"), key=os.path.getmtime)[:-2]:
                 shutil.rmtree(stale)
             with creating(home) as scratch:
-                scratch.mkdir()
+                built, kits = kit_path(), scratch / "snapshot-store/kits"
+                shutil.copytree(built, kits / built.name, symlinks=True, copy_function=link_or_copy)
+                (kits / f"for-{kit.recipe()}").symlink_to(built.name)
                 (scratch / "aenv.toml").write_text(only_base(config))
                 variables = {"AENV_HOME_PATH": str(scratch), "AENV_DEPS_PATH": str(DEPS)}
                 server = [sys.executable, "-m", "agentenv.server", "--config", scratch / "aenv.toml", "--setup-only"]

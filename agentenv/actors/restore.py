@@ -25,6 +25,7 @@ from agentenv.storage import layers as layer_files
 from agentenv.storage import memory
 from agentenv.supervisor import Address, Mailbox, Supervisor
 from agentenv.tasks import gather, in_thread, while_running
+from agentenv.vmm.platform import DRIVERS
 
 LULL_SECONDS_MAX = 1  # So that a host that is always busy still refills its pools.
 RESTORES_PER_CORE = 4  # More at once would only make each slower, until their VMMs seem silent.
@@ -92,7 +93,7 @@ class Restorer:
         await layers.fetch(snapshot.layers)
         # A small delta is cheapest written into a VMM that maps the base. A large one is mapped, and so shared.
         base, delta = snapshot.memory[:1], layers.paths(snapshot.memory[1:])
-        if delta and await _worth_sharing(delta, clones):
+        if delta and (not DRIVERS[snapshot.vmm].takes_layers or await _worth_sharing(delta, clones)):
             base, delta = snapshot.memory, []
         shape = _shape(snapshot, base)
         wanted_again = popular or _spares_name(shape) in self._pools
@@ -103,7 +104,7 @@ class Restorer:
                 with suppress(Busy):
                     self.traces.tell(Starting(snapshot, vm.record, may_record=not idle))
             # The delta goes in before the device state, whose loading reads the guest's queues.
-            write_delta = [partial(in_thread, memory.write_delta, vm.ram, delta)] if delta else []
+            write_delta = [partial(in_thread, memory.write_delta, vm.vmm.ram(vm.memory_bytes), delta)] if delta else []
             binds = (
                 partial(disk.ask, device.Bind(stack)) for disk, stack in zip(vm.disks, snapshot.disks, strict=True)
             )
@@ -192,13 +193,14 @@ class Restorer:
 
 
 def _shape(snapshot: Snapshot, mapped: Stack) -> Shape:
+    drives_mib = tuple(drive.size_mib for drive in snapshot.drives)
     return Shape(
-        snapshot.kit, snapshot.accelerator, snapshot.machine, mapped, tuple(drive.size_mib for drive in snapshot.drives)
+        snapshot.kit, snapshot.vmm, snapshot.accelerator, snapshot.cpu.model, snapshot.machine, mapped, drives_mib
     )
 
 
 def _spares_name(shape: Shape) -> str:
-    """A memory layer has one kit, accelerator, machine and set of drives, so it stands for the whole shape."""
+    """A memory layer has one kit, VMM, CPU, machine and set of drives, so it stands for the whole shape."""
     return f"spares-{device_of(shape.mapped)}"
 
 

@@ -1,6 +1,5 @@
 """The templates that come with the server. To make one: boot its disk, use it a little, and take a snapshot."""
 
-import tempfile
 import time
 import uuid
 from collections.abc import Awaitable, Callable
@@ -13,13 +12,14 @@ import structlog
 
 from agentenv.actors.node import Node, TakeSnapshot
 from agentenv.errors import NotFound
+from agentenv.files import link_or_copy
 from agentenv.guest import wire
 from agentenv.model import Context, Machine, Snapshot
-from agentenv.storage import layers
 from agentenv.tasks import in_thread
 from agentenv.vmm import base_image, interpreter_image
 from agentenv.vmm.channel import Channel
 from agentenv.vmm.commands import run_script
+from agentenv.vmm.stock_disk import disk_layer
 
 BASE = "base"
 CODE_INTERPRETER = "code-interpreter-v1"
@@ -53,13 +53,15 @@ async def ensure_extras(node: Node) -> None:
 
 
 async def _ensure(node: Node, recipe: _Recipe) -> Snapshot:
-    """Build it if the repository has none for this kit, accelerator, machine and context."""
+    """Build it if the repository has none for this platform, machine and context."""
     config = node.config.machine
     machine = Machine(config.vcpu_count, max(config.mem_size_mib, recipe.memory_mib_min), config.disk_size_mib)
     with suppress(NotFound):
         _, found = node.catalog.resolve(None, recipe.name)
-        wanted = (node.kit, node.accelerator, machine, recipe.context)
-        if (found.kit, found.accelerator, found.machine, found.context) == wanted:
+        if (found.kit, found.accelerator) == (node.kit, node.accelerator) and (found.machine, found.context) == (
+            machine,
+            recipe.context,
+        ):
             return found
 
     tree = await in_thread(recipe.tree, node.config.path(node.config.deps_path))
@@ -84,6 +86,4 @@ async def _ensure(node: Node, recipe: _Recipe) -> Snapshot:
 
 
 def _import_tree(tree: Path, machine: Machine, target: Path) -> None:
-    with tempfile.NamedTemporaryFile(dir=tree.parent, suffix=".tmp") as image:
-        base_image.make_disk(tree, Path(image.name), machine.disk_mib)
-        layers.import_raw(Path(image.name), target)
+    link_or_copy(disk_layer(tree, machine.disk_mib), target)

@@ -18,7 +18,7 @@ from agentenv.actors.device import DeviceMessage, Devices
 from agentenv.actors.memory import Memories
 from agentenv.errors import AgentEnvError, AgentSilent, Invalid, Silent
 from agentenv.guest import wire
-from agentenv.model import Accelerator, Machine, Stack, VmRecord, new_id
+from agentenv.model import Accelerator, CpuModel, Machine, Stack, VmmName, VmRecord, new_id
 from agentenv.net.network import Egress, Network
 from agentenv.net.policy import Policy
 from agentenv.net.requests import Secrets
@@ -26,12 +26,14 @@ from agentenv.net.slot import Slot
 from agentenv.storage.memory import Ram
 from agentenv.supervisor import Address
 from agentenv.tasks import gather, in_thread, within
-from agentenv.vmm import process, qemu
+from agentenv.vmm import process
 from agentenv.vmm.cgroups import Cgroups
 from agentenv.vmm.channel import Channel, ChannelClosed, GuestError, Pending
+from agentenv.vmm.console import open_console, read_console
+from agentenv.vmm.driver import Hardware, VmmGone
 from agentenv.vmm.jail import Jail
 from agentenv.vmm.kit import require_supported
-from agentenv.vmm.qmp import VmmGone
+from agentenv.vmm.platform import DRIVERS
 
 BOOT_SECONDS_MAX = 300
 
@@ -47,7 +49,9 @@ class Shape(msgspec.Struct, frozen=True):
     """What a VMM is fixed to once it is spawned."""
 
     kit: str
+    vmm: VmmName
     accelerator: Accelerator
+    cpu: CpuModel
     machine: Machine
     mapped: Stack  # Empty for one that boots.
     drives_mib: tuple[int, ...]
@@ -59,7 +63,7 @@ class Vm:
     def __init__(self, vms: "Vms", record: VmRecord, machine: Machine, slot: Slot, console_fd: int | None) -> None:
         self.record = record
         self.machine = machine
-        self.vmm = qemu.Qemu(record.pid, vms.sockets / record.id)
+        self.vmm = DRIVERS[record.vmm](record.pid, vms.sockets / record.id)
         self.slot = slot
         self.egress: Egress
         self.state_to_load: bytes | None = None
@@ -81,11 +85,15 @@ class Vm:
         return [self._vms.devices.leases.owner(name) for name in self.record.devices]
 
     @property
+    def memory_bytes(self) -> int:
+        return self.machine.memory_mib << 20
+
+    @property
     def ram(self) -> Ram:
-        return Ram(self.record.pid, self.vmm.ram_address, self.machine.memory_mib << 20)
+        return self.vmm.ram(self.memory_bytes)
 
     def console(self) -> str:
-        return "" if self._console_fd is None else qemu.read_console(self._console_fd)
+        return "" if self._console_fd is None else read_console(self._console_fd)
 
     async def attend(
         self, policy: Policy, secrets: Secrets, on_exit: Callable[[], None], *, task_status: trio.TaskStatus[None]
@@ -124,7 +132,8 @@ class Vm:
 
     async def boot(self, identity: wire.Identity) -> None:
         """Instead of `run`, for a VM with no memory to continue from."""
-        await self.run()
+        with self.patience("the VMM"):
+            await self.vmm.boot(self.machine, self.record.disks)
         with trio.move_on_after(BOOT_SECONDS_MAX), suppress(ChannelClosed):
             await self.channel.wait_for_boot()
             self.channel.greet()
@@ -154,6 +163,11 @@ class Vm:
         self.is_stopped = True
         with self.patience("the VMM"):
             await self.vmm.stop()
+
+    def note_saved(self) -> None:
+        """Its record now names the memory that was last captured, so the next capture builds on that."""
+        if self.vmm.forget_written():
+            self.flattened_bytes = 0
 
     def patience(self, who: str) -> AbstractContextManager[None]:
         seconds = self._vms.answer_seconds
@@ -195,7 +209,7 @@ class Vms:
         self._prefix = f"{host_name(home)}-"
         self._kits = kits
         self._memories = memories
-        self._jails: dict[str, Jail] = {}
+        self._jails: dict[tuple[str, VmmName], Jail] = {}
 
     def hold(self, vm: VmRecord) -> None:
         self.devices.leases.hold(vm.id, vm.devices)
@@ -203,7 +217,7 @@ class Vms:
 
     async def spawn(self, shape: Shape, slot: Slot, *, idle: bool) -> Vm:
         """A VMM that has never run, with empty disks. It takes over the slot. An `idle` one is not yet confined."""
-        plan = VmRecord(new_id(), 0, shape.mapped, 1 + len(shape.drives_mib))
+        plan = VmRecord(new_id(), 0, shape.mapped, 1 + len(shape.drives_mib), shape.vmm)
         self.hold(plan)
         with trio.CancelScope(shield=True):  # So that no descriptor or process is made and then not known of.
             try:
@@ -222,7 +236,8 @@ class Vms:
         return vm
 
     async def confine(self, vm: Vm) -> None:
-        await in_thread(self.cgroups.confine, vm.record.id, vm.record.pid, vm.machine)
+        most = replace(vm.machine, memory_mib=vm.machine.memory_mib * vm.vmm.memory_copies)
+        await in_thread(self.cgroups.confine, vm.record.id, vm.record.pid, most)
 
     async def adopt(self, record: VmRecord, machine: Machine) -> Vm:
         """Take hold of a VM that an earlier actor, or an earlier server, had. Raises VmmGone."""
@@ -278,10 +293,11 @@ class Vms:
 
     async def _spawn(self, plan: VmRecord, shape: Shape, slot: Slot) -> Vm:
         assert slot.tap_fd is not None
-        if shape.kit not in self._jails:
+        driver, jail_key = DRIVERS[shape.vmm], (shape.kit, shape.vmm)
+        if jail_key not in self._jails:
             require_supported(self._kits / shape.kit)
-            jail = await in_thread(Jail, self._kits / shape.kit)
-            if self._jails.setdefault(shape.kit, jail) is not jail:
+            jail = await in_thread(Jail, self._kits / shape.kit, driver.devices)
+            if self._jails.setdefault(jail_key, jail) is not jail:
                 jail.close()
         with ExitStack() as lent, ExitStack() as on_failure:
             disk_fds = []
@@ -291,12 +307,12 @@ class Vms:
             memory = await self._memories.open(shape.mapped) if shape.mapped else None
             if memory:
                 lent.callback(os.close, memory.fd)
-            console_fd = qemu.open_console()
+            console_fd = open_console()
             on_failure.callback(os.close, console_fd)
-            hardware = qemu.Hardware(shape.machine, shape.accelerator, memory, disk_fds, slot.net_fd, slot.tap_fd)
-            jail, name = self._jails[shape.kit], self._prefix + plan.id
+            hardware = Hardware(shape.machine, shape.accelerator, memory, disk_fds, slot.net_fd, slot.tap_fd, shape.cpu)
+            jail, name = self._jails[jail_key], self._prefix + plan.id
             pid = await in_thread(
-                partial(qemu.spawn, jail, name, self.sockets / plan.id, hardware, console_fd, boot=not memory)
+                partial(driver.spawn, jail, name, self.sockets / plan.id, hardware, console_fd, boot=not memory)
             )
             slot.close_tap()
             vm = Vm(self, replace(plan, pid=pid), shape.machine, slot, console_fd)

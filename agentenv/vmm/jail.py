@@ -20,19 +20,18 @@ from agentenv import linux
 from agentenv.errors import AgentEnvError
 
 FIRST_UID = 0x7000_0000  # Above the ranges that distributions give to users and containers.
-_DEVICES = ("null", "urandom", "kvm")
 _SYS_KEYCTL, _JOIN_SESSION_KEYRING = 250, 1
 
 
 class Jail:
     """One kit's mount namespace. Nothing in it is writable, so all the kit's VMMs share it."""
 
-    def __init__(self, kit: Path) -> None:
+    def __init__(self, kit: Path, devices: Sequence[str] = ("null", "urandom", "kvm")) -> None:
         if not kit.is_dir():
             raise AgentEnvError(f"the kit {kit.name} is missing from the repository")
         # The thread that enters the namespace never leaves it, so it must not be one that is used again.
         with ThreadPoolExecutor(1) as thread:
-            self._mounts_fd = thread.submit(_build_mount_namespace, str(kit)).result()
+            self._mounts_fd = thread.submit(_build_mount_namespace, str(kit), devices).result()
 
     def spawn(self, command: Sequence[str], *, net_fd: int, output_fd: int, fds: Sequence[int]) -> int:
         """Start a program of the kit, which keeps `fds` under the same numbers. Returns its pid. Blocks briefly."""
@@ -67,7 +66,7 @@ def uid_of_slot(net_fd: int) -> int:
     return FIRST_UID + (os.fstat(net_fd).st_ino & 0x0FFF_FFFF)
 
 
-def _build_mount_namespace(kit: str) -> int:
+def _build_mount_namespace(kit: str, devices: Sequence[str]) -> int:
     sealed = linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY | linux.MS_NOSUID
     linux.unshare(linux.CLONE_NEWNS)
     os.umask(0)  # This thread now has a umask, root and working directory of its own.
@@ -76,8 +75,9 @@ def _build_mount_namespace(kit: str) -> int:
     os.chdir(kit)
     linux.mount("proc", "proc", "proc", linux.MS_RDONLY | linux.MS_NOSUID | linux.MS_NODEV, "hidepid=2,subset=pid")
     linux.mount("dev", "dev", "tmpfs", options="mode=755,size=4k")
-    for name in _DEVICES:
+    for name in devices:
         if os.path.exists(f"/dev/{name}"):
+            os.makedirs(os.path.dirname(f"dev/{name}"), 0o755, exist_ok=True)
             os.mknod(f"dev/{name}", stat.S_IFCHR | 0o666, os.stat(f"/dev/{name}").st_rdev)
     linux.mount("none", "dev", flags=sealed)
     linux.mount("none", ".", flags=sealed | linux.MS_NODEV)

@@ -18,6 +18,7 @@ EXIT_SECONDS_MAX = 30  # One that waits for a stalled disk cannot die yet, and m
 class Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
+        self.succeeded = False  # Known only of this server's own child, once it has been waited for.
         try:
             self._pidfd = os.pidfd_open(pid)
         except OSError as error:
@@ -30,15 +31,20 @@ class Process:
         fd = os.dup(self._pidfd)
         try:
             await trio.lowlevel.wait_readable(fd)
-            with suppress(ChildProcessError):
-                os.waitid(os.P_PIDFD, fd, os.WEXITED | os.WNOHANG)  # noqa: ASYNC222 (it has ended)
+            self._reap(fd)
         finally:
             os.close(fd)
 
-    def has_ended(self) -> bool:
+    def ends_within(self, seconds: float) -> bool:
+        """Like `wait`, but it blocks."""
+        if ended := self.has_ended(seconds):
+            self._reap(self._pidfd)
+        return ended
+
+    def has_ended(self, within_seconds: float = 0) -> bool:
         poller = select.poll()
         poller.register(self._pidfd, select.POLLIN)
-        return bool(poller.poll(0))
+        return bool(poller.poll(within_seconds * 1000))
 
     def kill(self) -> None:
         assert self._pidfd >= 0
@@ -48,6 +54,11 @@ class Process:
     def close(self) -> None:
         os.close(self._pidfd)
         self._pidfd = -1
+
+    def _reap(self, pidfd: int) -> None:
+        with suppress(ChildProcessError):
+            if ended := os.waitid(os.P_PIDFD, pidfd, os.WEXITED | os.WNOHANG):
+                self.succeeded = (ended.si_code, ended.si_status) == (os.CLD_EXITED, 0)
 
 
 async def end(pid: int, name: str) -> None:

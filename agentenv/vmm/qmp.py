@@ -8,19 +8,12 @@ from typing import Annotated, Any
 import msgspec
 import trio
 
-from agentenv.errors import AgentEnvError
+from agentenv.vmm.driver import VmmError
+from agentenv.vmm.driver import VmmGone as VmmGone
 
 LINE_BYTES_MAX = 64 * 1024
 
 Command = str | tuple[str, dict[str, Any]]
-
-
-class VmmError(AgentEnvError):
-    """The VMM refused a command."""
-
-
-class VmmGone(VmmError):
-    """The VMM has ended, or no longer makes sense."""
 
 
 class _Timestamp(msgspec.Struct, frozen=True):

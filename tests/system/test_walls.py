@@ -15,7 +15,8 @@ from agentenv import linux
 from agentenv.files import opened
 from agentenv.guest import wire
 from agentenv.net.slot import new_namespace
-from agentenv.vmm import base_image, cgroups, qemu
+from agentenv.vmm import base_image, cgroups
+from agentenv.vmm.console import CONSOLE_BYTES_MAX
 from agentenv.vmm.jail import Jail
 from tests.prepared import DEPS, ROOT
 from tests.running_server import eventually
@@ -177,9 +178,9 @@ def is_inherited_disk(fd):
 
 def test_the_console_is_bounded_and_a_full_one_stops_nothing(server, hostile):
     console = Path(f"/proc/{vmm_pid(server, hostile)}/fd/1")
-    as_root(hostile, f"head -c {qemu.CONSOLE_BYTES_MAX + 4096} /dev/zero | tr '\\0' x > /dev/ttyS0")
+    as_root(hostile, f"head -c {CONSOLE_BYTES_MAX + 4096} /dev/zero | tr '\\0' x > /dev/ttyS0")
     eventually(lambda: console.read_bytes().endswith(b"xxxx"))
-    assert console.stat().st_size == qemu.CONSOLE_BYTES_MAX
+    assert console.stat().st_size == CONSOLE_BYTES_MAX
     assert as_root(hostile, "echo more > /dev/ttyS0; echo alive") == "alive\n"
 
 
