@@ -1,0 +1,3 @@
+from agentenv.cli.main import main
+
+main()

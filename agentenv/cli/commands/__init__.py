@@ -1,0 +1,1 @@
+"""The commands of `aenv`, by topic. Each module lists its own in `COMMANDS`."""
