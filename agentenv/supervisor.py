@@ -13,6 +13,7 @@ import msgspec
 import structlog
 import trio
 
+from agentenv import logs, metrics
 from agentenv.errors import AgentEnvError, Busy, NotFound, Unavailable
 
 MAILBOX_MESSAGES_MAX = 1024
@@ -37,6 +38,7 @@ class ActorDied(Unavailable):
 class _Letter:
     def __init__(self, message: object) -> None:
         self.message = message
+        self.origin = logs.origin()
         self.settled = trio.Event()
         self.reply: object = None
         self.error: AgentEnvError | None = None
@@ -96,7 +98,8 @@ class Mailbox(Generic[P]):
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
             if not letter.settled.is_set():  # Its sender has been told that it failed, so it must not happen now.
-                letter.settle(await handler(cast(P, letter.message)))
+                with logs.working_for(letter.origin):
+                    letter.settle(await handler(cast(P, letter.message)))
         except AgentEnvError as error:
             letter.settle(error=error)
         finally:
@@ -202,6 +205,7 @@ class Supervisor:
     def __init__(
         self, strategy: Literal["one_for_one", "rest_for_one"] = "one_for_one", restarts: Restarts | None = None
     ) -> None:
+        self._name = ""
         self._strategy = strategy
         self._restarts = restarts or Restarts()
         self._children: dict[str, _Child] = {}
@@ -241,6 +245,7 @@ class Supervisor:
             raise NotFound(f"there is no actor {path!r}")
 
     async def __call__(self, mailbox: Mailbox[None] | None = None) -> None:
+        self._name = "" if mailbox is None else mailbox.name
         async with trio.open_nursery() as nursery:
             self._nursery = nursery
             try:
@@ -286,6 +291,7 @@ class Supervisor:
                 await ended.wait()
 
     async def _keep(self, child: _Child, task_ended: trio.Event) -> None:
+        logs.start_afresh()
         try:
             while await self._live_once(child):
                 child.scope, child.killed = trio.CancelScope(shield=True), False
@@ -334,6 +340,8 @@ class Supervisor:
 
     def _report(self, child: _Child, failure: Exception | None, *, final: bool) -> None:
         if failure:
+            is_one_of_many = self._restarts.then == "abandon"  # Their names are ids, which must not become labels.
+            metrics.ACTOR_RESTARTS.labels(self._name if is_one_of_many else child.name).inc()
             log.error("actor failed", actor=child.name, final=final, exc_info=failure)
         child.mailbox._fail_all()
         if final:
