@@ -4,6 +4,7 @@ import time
 import uuid
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -86,13 +87,17 @@ class _MemorySaver:
         return await self._layers.capped(stack, MEMORY_DEPTH_MAX, self._lease)
 
     def _copy(self, clones: int) -> None:
-        ram, parent, target = self._vm.ram, self._layers.paths(self._parent), self._layers.path(self._layer)
-        pages = memory.written_pages(ram)
-        self._written_bytes = len(pages) * BLOCK_BYTES
+        parent, target = self._layers.paths(self._parent), self._layers.path(self._layer)
+        with self._vm.vmm.written(self._vm.memory_bytes) as (ram, pages):
+            self._written_bytes = len(pages) * BLOCK_BYTES
+            if not parent or self._flat_repays(parent[0], clones):
+                self._flat = memory.start_flat(ram, pages, target)
+                self._unfinished.callback(self._flat.discard)
+            else:
+                self._changed = memory.save_delta(ram, pages, parent, target)
+
+    def _flat_repays(self, base: Path, clones: int) -> bool:
+        """A flat layer is the fastest to share, but it repeats the base, so that must not be much the larger part."""
         fresh_bytes = self._written_bytes - self._vm.flattened_bytes
-        # A flat layer is the fastest to share, but it repeats the base, so that must not be much the larger part.
-        if not parent or (worth_sharing(fresh_bytes, clones) and layer_files.stored_bytes(parent[0]) < 4 * fresh_bytes):
-            self._flat = memory.start_flat(ram, pages, target)
-            self._unfinished.callback(self._flat.discard)
-        else:
-            self._changed = memory.save_delta(ram, pages, parent, target)
+        shared = self._vm.vmm.takes_layers and worth_sharing(fresh_bytes, clones)
+        return shared and layer_files.stored_bytes(base) < 4 * fresh_bytes
