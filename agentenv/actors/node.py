@@ -47,9 +47,9 @@ from agentenv.storage.database import Database, free_bytes, open_database
 from agentenv.storage.repository import Repository
 from agentenv.supervisor import Address, Exit, Mailbox, Message, Restarts, Supervisor
 from agentenv.tasks import gather, in_thread
-from agentenv.vmm import qemu
 from agentenv.vmm.channel import Channel
 from agentenv.vmm.host_memory import HostMemory
+from agentenv.vmm.platform import choose_platform
 
 ROUND_SECONDS = 60
 REVIVE_SECONDS = 10  # The rest that a sandbox's actor gets after failing again and again.
@@ -120,7 +120,8 @@ class Node:
         home = config.home
         self.config = config
         self.kit = kit
-        self.accelerator: Accelerator = qemu.choose_accelerator(config.machine.accelerator)
+        self.platform = choose_platform(config.machine, repository.kits, kit)
+        self.accelerator: Accelerator = self.platform.accelerator
         self.storage = storage
         self.network = network
         self.database = database
@@ -154,8 +155,7 @@ class Node:
             custodian=Custodian(repository, self.holdings),
             expiry_seconds=config.snapshot.paused_expiry_secs,
             volumes=self.volumes,
-            kit=kit,
-            accelerator=self.accelerator,
+            platform=self.platform,
         )
         self.starts: Counter[bool] = Counter()  # By whether they worked.
         self._id_seed = files.read_or_create(home / "secrets" / "sandbox-id-seed", secrets.token_hex(32))

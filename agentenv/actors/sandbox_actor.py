@@ -166,6 +166,8 @@ class _Actor:
             await ledger.write(replace(paused, unresponsive_at_pause=not agent_answers, drained_until=drained_until))
         self._misses, self._not_before = 0, time.time() + (self._host.config.frozen_secs if keep_memory else 0)
         if machine.vm and before.is_awake:
+            if keep_memory:
+                machine.vm.note_saved()
             machine.vm.hang_up("the sandbox was paused")
             await self._host.extension.stopped(paused)
         return None
@@ -269,6 +271,8 @@ class _Actor:
             # Its next capture compares its memory with the last that was saved.
             latest = snapshot if keep_memory else ledger.record.snapshot
             await ledger.write(ledger.moved("capture", note=f"captured as {snapshot.id}", snapshot=latest))
+        if keep_memory and self._machine.vm:
+            self._machine.vm.note_saved()
         return replace(ledger.record, snapshot=snapshot)
 
     async def _roll_back(self, snapshot: Snapshot) -> Sandbox:

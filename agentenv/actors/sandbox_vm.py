@@ -25,12 +25,13 @@ from agentenv.actors.sandbox_ledger import Ledger
 from agentenv.actors.vm import Vm, Vms
 from agentenv.actors.volumes import Volumes
 from agentenv.config import OrchestratorConfig
-from agentenv.errors import AgentEnvError, Conflict, Silent
+from agentenv.errors import AgentEnvError, Silent
 from agentenv.guest import wire
-from agentenv.model import Accelerator, Event, Reason, Sandbox, Snapshot, new_id
+from agentenv.model import Event, Reason, Sandbox, Snapshot, new_id
 from agentenv.tasks import ungrouped
 from agentenv.vmm.channel import ChannelClosed, Pending
-from agentenv.vmm.qmp import VmmGone
+from agentenv.vmm.driver import VmmGone
+from agentenv.vmm.platform import Platform
 from agentenv.volumes.gateway import Gateway
 from agentenv.volumes.mounting import remount
 
@@ -57,8 +58,7 @@ class Host(msgspec.Struct, frozen=True):
     custodian: Custodian
     expiry_seconds: float  # The operator's, for paused sandboxes.
     volumes: Volumes
-    kit: str
-    accelerator: Accelerator
+    platform: Platform
 
 
 class SandboxVm:
@@ -70,11 +70,7 @@ class SandboxVm:
 
     async def launch(self, sandbox: Sandbox, event: Event, *, clones: int = 1, popular: bool = False) -> None:
         """Run `sandbox` from its snapshot, on a new VM. One that it has now goes only once that has worked."""
-        host, snapshot = self._host, sandbox.snapshot
-        if not snapshot.memory:  # A disk alone boots on whatever this host has.
-            snapshot = replace(snapshot, kit=host.kit, accelerator=host.accelerator, mounted=None)
-        elif snapshot.accelerator != host.accelerator:
-            raise Conflict(f"the snapshot was made with {snapshot.accelerator}, and this host runs {host.accelerator}")
+        host, snapshot = self._host, self._host.platform.take_on(sandbox.snapshot)
         with host.layers.lease(snapshot.layers):
             async with host.admission.room_for(snapshot, is_new=event in ("started", "resume")):
                 vm = await host.restorer.restore(snapshot, clones=clones, popular=popular)
