@@ -20,6 +20,7 @@ class Envd:
             for service, methods in services.items()
             for name, method in methods.items()
         }
+        self.paths = {b"/files", b"/health", *self._methods}
 
     async def serve(self, exchange: Exchange, path: bytes, sandbox: Sandbox, guest: Guest) -> None:
         if method := self._methods.get(path):
