@@ -93,6 +93,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     # What its guest's kernel has mounted, which grants nothing. None if it never had a volume.
     mounted: tuple[VolumeMount, ...] | None = None
     device_state: LayerId | None = None  # Not a layer in form, but kept, synced and published like one.
+    kernel_note: int | None = None  # Where in its memory the kernel describes itself: see `free_pages`.
     extension_params: dict[str, Any] = {}
 
     @property

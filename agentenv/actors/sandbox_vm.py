@@ -29,7 +29,7 @@ from agentenv.errors import AgentEnvError, Silent
 from agentenv.guest import wire
 from agentenv.model import Event, Reason, Sandbox, Snapshot, new_id
 from agentenv.tasks import ungrouped
-from agentenv.vmm.channel import ChannelClosed, Pending
+from agentenv.vmm.channel import ChannelClosed, GuestError, Pending
 from agentenv.vmm.driver import VmmGone
 from agentenv.vmm.platform import Platform
 from agentenv.volumes.gateway import Gateway
@@ -76,7 +76,11 @@ class SandboxVm:
                 vm = await host.restorer.restore(snapshot, clones=clones, popular=popular)
                 async with host.vms.destroying_on_failure(vm):
                     await self._attend(vm, sandbox)
-                    await (vm.run() if snapshot.memory else vm.boot(self.identity(sandbox)))
+                    if snapshot.memory:
+                        await vm.run()
+                    else:
+                        await vm.boot(self.identity(sandbox))
+                        snapshot = replace(snapshot, kernel_note=await _find_kernel_note(vm))
                     await self._record_running(replace(sandbox, snapshot=snapshot), event, vm)
         try:
             await self._mount_volumes(vm)
@@ -244,3 +248,11 @@ class SandboxVm:
             self.vm.channel.close(f"the sandbox has ended: {message}")
         if sandbox.is_awake:
             await self._host.extension.stopped(sandbox)
+
+
+async def _find_kernel_note(vm: Vm) -> int | None:
+    """Right after the boot, while nothing of the user's has run."""
+    with vm.patience("the sandbox's agent"), suppress(GuestError, ValueError), vm.channel.handle() as handle:
+        await vm.channel.call(wire.OpenRead(handle, "/sys/kernel/vmcoreinfo", "0"), wire.Entry)
+        return int((await vm.channel.call(wire.Read(handle), wire.Data)).data[:18], 16) & (1 << 52) - 1
+    return None
