@@ -3,9 +3,9 @@ PYTHON ?= python3
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
 BIN := .venv/bin
 PACKAGES := debian-archive-keyring e2fsprogs iproute2 mmdebstrap nftables python3-venv util-linux zstd
-TEST_PACKAGES := chromium skopeo umoci $(if $(shell command -v npm),,npm)
+TEST_PACKAGES := chromium patchelf shellcheck skopeo systemd umoci $(if $(shell command -v npm),,npm)
 
-.PHONY: setup setup-tests demo serve test test-unit bench lint types fmt lock
+.PHONY: setup setup-tests demo serve dist test test-unit bench lint types fmt lock
 
 setup: .venv/installed
 	@$(call install,$(PACKAGES))
@@ -24,6 +24,10 @@ demo: setup
 
 serve: setup
 	$(SUDO) $(BIN)/aenv-server
+
+dist: setup
+	@$(call install,patchelf)
+	$(BIN)/python deploy/bundle.py dist
 
 test: setup-tests lint types
 	$(SUDO) $(BIN)/python -m tests.downloads

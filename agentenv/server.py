@@ -2,10 +2,12 @@
 
 import argparse
 import gc
+import json
 import os
 import resource
 import signal
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from agentenv.actors.services import Services
 from agentenv.actors.uninstall import uninstall
 from agentenv.config import Config, load
 from agentenv.errors import AgentEnvError, Invalid
+from agentenv.files import write_durably
 from agentenv.http import listener, tls
 from agentenv.supervisor import Supervisor
 from agentenv.tasks import ungrouped
@@ -82,6 +85,8 @@ async def _run(config: Config, ports: list[listener.Port]) -> None:
             log.info("set-up is complete")
             nursery.cancel_scope.cancel()
             return
+        with suppress(OSError):  # For `aenv` on this host. A full disk must not stop a start.
+            write_durably(config.home / "server.json", json.dumps({"version": 1, "api_addr": config.api_addr}).encode())
         node.restorer.keep_ready(base)
         gc.freeze()  # What exists by now stays, so later collections need not walk it.
         root.child("http", partial(listener.serve, services, ports))

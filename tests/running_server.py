@@ -53,10 +53,9 @@ def eventually(check, seconds=30):
 
 
 class Server:
-    def __init__(self, home, config="", prefix=()):
+    def __init__(self, home, config="", program=None):
         self.home = home
         self.config = config
-        self.prefix = prefix  # A command that executes the server's.
         self.api_key = f"e2b_{secrets.token_hex(20)}"
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
@@ -64,6 +63,7 @@ class Server:
         self.http = httpx.Client(base_url=self.url, headers={"X-API-Key": self.api_key}, timeout=120)
         self.client_variables = _client_variables(self.url, self.api_key)
         self.process = None
+        self.program = program or [sys.executable, "-m", "agentenv.server"]
 
     @property
     def log(self):
@@ -77,7 +77,7 @@ class Server:
             "AENV_DEPS_PATH": str(DEPS),
             "AENV_API_KEY": self.api_key,
         }
-        command = [*self.prefix, sys.executable, "-m", "agentenv.server", "--config", self.home / "aenv.toml"]
+        command = [*self.program, "--config", self.home / "aenv.toml"]
         with (self.home / "server.log").open("a") as log:
             self.process = subprocess.Popen(
                 command, cwd=ROOT, env=os.environ | variables, stdout=log, stderr=log, start_new_session=True
@@ -129,12 +129,12 @@ class Server:
 
 
 @contextmanager
-def running_server(config="", store=None, prefix=()):
+def running_server(config="", store=None, program=None):
     """The E2B variables point at it for the length of the block. Afterwards nothing of it is left."""
     store = store or prepared_store()
     home = Path(tempfile.mkdtemp(prefix="home-", dir=CACHE)).resolve()
     shutil.copytree(store, home / "snapshot-store", symlinks=True, copy_function=link_or_copy, ignore=_LOCKS)
-    server, before = Server(home, config, prefix), dict(os.environ)
+    server, before = Server(home, config, program), dict(os.environ)
     os.environ.update(server.client_variables)
     try:
         server.start()
