@@ -4,7 +4,9 @@ import hashlib
 import hmac
 import secrets
 import time
-from typing import Annotated, assert_never
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any, assert_never
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -105,11 +107,18 @@ AccountMessage = MakeKey | RevokeKey | SetQuota | MakeSecret | ChangeSecret | De
 
 class Accounts:
     def __init__(self, database: Database, operator_key: str) -> None:
-        self.keys = Table(database, "keys", Key)
-        self.quotas = Table(database, "quotas", Quota)
-        self._secrets = Table(database, "secrets", Secret)  # By team and name.
-        self._names = {each.random_name: each.name for each in self._secrets.all() if each.random_name}
         self._operator = Key("operator", _digest(operator_key), DEFAULT_TEAM, "operator", True, 0)
+        self.keep_in(partial(Table, database))
+
+    def keep_in(self, table: Callable[[str, Any], Table[Any]]) -> None:
+        """A fleet gives it tables that all nodes share, before the actor runs."""
+        self.keys: Table[Key] = table("keys", Key)
+        self.quotas: Table[Quota] = table("quotas", Quota)
+        self._secrets: Table[Secret] = table("secrets", Secret)  # By team and name.
+        self.index_secrets()
+
+    def index_secrets(self) -> None:
+        self._names = {each.random_name: each.name for each in self._secrets.all() if each.random_name}
 
     def authenticate(self, text: str) -> Key:
         digest = _digest(text)
@@ -175,7 +184,7 @@ class Accounts:
                 old = self.secret(team, reference)
                 await self._secrets.delete(_place(team, old.name))
                 if old.random_name:
-                    del self._names[old.random_name]
+                    self._names.pop(old.random_name, None)
             case _:
                 assert_never(message)
         return None

@@ -76,6 +76,9 @@ class Volumes:
     def of_team(self, team: str) -> list[Volume]:
         return [volume for volume in self._table.all() if volume.team == team]
 
+    def has(self, volume_id: str) -> bool:
+        return volume_id in self._table
+
     def find(self, volume_id: str, team: str | None = None) -> Volume:
         volume = self._table.get(volume_id)
         if volume is None or team not in (None, volume.team):
