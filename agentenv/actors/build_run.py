@@ -178,9 +178,9 @@ class Run:
         node, (_, snapshot) = self._node, self._node.catalog.resolve(self._team, reference)
         self._lease().hold(snapshot.layers)
         machine, context = self._sized(snapshot.machine), snapshot.context
-        if (machine, node.kit, node.accelerator) == (snapshot.machine, snapshot.kit, snapshot.accelerator):
+        if machine == snapshot.machine and node.platform.is_own(snapshot):
             return snapshot
-        if snapshot.memory and snapshot.accelerator == node.accelerator:  # Its latest writes may be only in memory.
+        if snapshot.memory and not node.platform.obstacle(snapshot):  # Its latest writes may be only in memory.
             snapshot = await self._advance(snapshot, "flush", _do_nothing, keep_memory=False)
         return self._bootable(snapshot.id, replace(snapshot, machine=machine, context=context))
 
@@ -216,7 +216,7 @@ class Run:
 
     def _bootable(self, origin: str, snapshot: Snapshot) -> Snapshot:
         """Its disks alone, under an id that is the same next time."""
-        name = self._key(origin, snapshot.machine, self._node.kit, self._node.accelerator)
+        name = self._key(origin, snapshot.machine, *self._node.platform.key)
         return replace(snapshot, id=str(uuid.UUID(name[:32])), memory=(), device_state=None)
 
     def _sized(self, machine: Machine) -> Machine:
