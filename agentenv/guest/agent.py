@@ -14,6 +14,7 @@ from agentenv.guest import files, wire
 from agentenv.guest.cgroups import USER, Cgroups, mount_cgroups
 from agentenv.guest.drives import mount_drives
 from agentenv.guest.entries import describe
+from agentenv.guest.episode import Episode
 from agentenv.guest.failures import DONE, Refused, Reply, failure
 from agentenv.guest.handles import Handle, Handles
 from agentenv.guest.idleness import Idleness
@@ -25,6 +26,7 @@ from agentenv.guest.network import Hostname, install_name_files
 from agentenv.guest.ports import Connection
 from agentenv.guest.processes import Follower, Process, Processes
 from agentenv.guest.reaper import Reaper
+from agentenv.guest.survey import Survey
 from agentenv.guest.trust import trust
 from agentenv.guest.users import User, Users
 from agentenv.guest.warm_up import Rehearsal
@@ -50,6 +52,7 @@ class Agent:
         self._loop = loop = Loop()
         self._link = Link(loop, port, self._serve)
         self._machine = Machine()
+        self._episode = Episode(loop)
         self._users = Users()
         reaper, available_bytes = Reaper(loop), memory_bytes()["MemAvailable"]
         root_cgroup = mount_cgroups()
@@ -86,7 +89,7 @@ class Agent:
     # The session and the machine
 
     def _hello(self, request: wire.Hello, reply: Reply) -> None:
-        self._link.begin_session(request.nonce, wire.Welcome(wire.VERSION), reply)
+        self._link.begin_session(request.nonce, wire.Welcome(wire.VERSION, wire.REVISION), reply)
         self._sandbox.handles.end_session()
 
     def _quiesce(self, request: wire.Quiesce, reply: Reply) -> None:
@@ -99,7 +102,7 @@ class Agent:
 
     def _wake(self, request: wire.Wake, _: Reply) -> wire.Done:
         self._link.speak_again()
-        self._machine.refresh(request)
+        self._machine.refresh(self._episode.shifted(request))
         try:
             if request.identity:
                 self._become(request.identity)
@@ -109,13 +112,15 @@ class Agent:
 
     def _become(self, identity: wire.Identity) -> None:
         sandbox = self._sandbox
-        had_mounts, sandbox.identity = sandbox.identity.mounts, identity
+        former, sandbox.identity = sandbox.identity, identity
         sandbox.hostname.set(identity.hostname)
-        if identity.mounts and not had_mounts:
+        if identity.mounts and not former.mounts:
             mount_drives(identity.mounts)
         if identity.trusted_ca:
             sandbox.identity = replace(identity, env=trust(identity.trusted_ca) | identity.env)
         overwrite(sandbox.published, msgspec.json.encode(sandbox.identity.env))
+        if sandbox is self._real:
+            self._episode.follow(former, identity)
 
     def _warm_up(self, _: wire.WarmUp, reply: Reply) -> None:
         """Other requests wait meanwhile, so none of them sees the stand-in."""
@@ -135,7 +140,7 @@ class Agent:
         reply(DONE)
 
     def _measure(self, _: wire.Measure, __: Reply) -> wire.Usage:
-        return self._machine.usage()
+        return replace(self._machine.usage(), is_pinned=self._episode.is_pinned)
 
     def _settle(self, _: wire.Settle, __: Reply) -> wire.Done:
         self._idleness.settle()
@@ -237,6 +242,11 @@ class Agent:
         )
         return self._describe(path)
 
+    def _open_survey(self, request: wire.OpenSurvey, _: Reply) -> wire.Done:
+        self._sandbox.handles.check_free(request.handle)
+        self._sandbox.handles.add(request.handle, Survey(request.path))
+        return DONE
+
     def _seek(self, request: wire.Seek, _: Reply) -> wire.Done:
         self._sandbox.handles.get(request.handle, files.File).seek(request.offset)
         return DONE
@@ -286,6 +296,7 @@ _HANDLERS: dict[type, Callable[[Agent, Any, Reply], wire.Answer | None]] = {
     wire.OpenDir: Agent._open_dir,
     wire.OpenRead: Agent._open_read,
     wire.OpenWrite: Agent._open_write,
+    wire.OpenSurvey: Agent._open_survey,
     wire.Seek: Agent._seek,
     wire.Read: Agent._read,
     wire.Write: Agent._write,

@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Meta
 
 VERSION = 1
+REVISION = 1  # Counts additions, since an agent ignores a request that it does not know. 1 brought OpenSurvey.
 PORT_NAME = "agentenv"
 FRAME_BYTES_MAX = 1024 * 1024
 CHUNK_BYTES_MAX = 512 * 1024  # Of file, stream or process data in one frame.
@@ -68,6 +69,7 @@ class Failed(Message, tag=1):
 
 class Welcome(Message, tag=2):
     version: int
+    revision: int = 0
 
 
 class Following(Message, tag=3):
@@ -140,9 +142,27 @@ class Usage(Message, tag=10):
     memory_cache: Count
     disk_used: Count
     disk_total: Count
+    is_pinned: bool = False  # The clock or the seed that its identity asks for is in force.
 
 
-Answer = Done | Failed | Welcome | Following | Output | Processes | Entry | Entries | Data | FileEvents | Usage
+class FileState(Message):
+    path: bytes
+    mode: Annotated[int, Meta(ge=0, lt=1 << 16)]
+    uid: Count
+    gid: Count
+    size: Count
+    inode: Count
+    changed_ns: int
+    link_target: bytes
+
+
+class Surveyed(Message, tag=11):
+    files: list[FileState]  # Empty at the end.
+
+
+Answer = (
+    Done | Failed | Welcome | Following | Output | Processes | Entry | Entries | Data | FileEvents | Usage | Surveyed
+)
 
 
 # Requests: the session and the machine
@@ -177,6 +197,10 @@ class Identity(Message):
     workdir: str | None
     mounts: list[Mount] = []  # Made once, after a boot.
     trusted_ca: bytes = b""  # A certificate that the guest's programs should trust, in PEM.
+    rollbacks: int = 0  # When this or the host name changes, warm processes are told to reseed.
+    # These two take effect when the host name changes.
+    clock_ns: int | None = None  # The time of day goes on from here.
+    seed: bytes = b""  # 32 bytes, from which commands get their randomness.
 
 
 class Wake(Message, tag=22):
@@ -360,6 +384,13 @@ class ReadEvents(Message, tag=51):
     wait: bool
 
 
+class OpenSurvey(Message, tag=52):
+    """Done. Each Read then gives Surveyed, for the path and all below it that is on a disk."""
+
+    handle: Handle
+    path: str
+
+
 # Requests: ports
 
 
@@ -374,7 +405,7 @@ Request = (
     Hello | Quiesce | Wake | WarmUp | Measure | Settle | CheckIdle | Close
     | Start | Follow | ReadOutput | ListProcesses | Input | CloseInput | Signal | Resize
     | Stat | MakeDir | Move | Remove | OpenDir | OpenRead | Seek | OpenWrite | Read | Write | Watch | ReadEvents
-    | Dial
+    | OpenSurvey | Dial
 )  # fmt: skip
 
 _encoder = msgspec.msgpack.Encoder()
