@@ -198,6 +198,23 @@ class Happening(Struct, frozen=True, array_like=True):
     what: str
 
 
+class Pins(Struct, frozen=True):
+    """What a fork's guest starts with, instead of the host's time and fresh randomness."""
+
+    clock_ns: int | None = None
+    seed: bytes = b""
+
+
+class Origin(Struct, frozen=True):
+    """Where a fork comes from."""
+
+    root: str  # The sandbox that its tree began with.
+    parent: str
+    step: str | None
+    at: float
+    pins: Pins = Pins()
+
+
 class Sandbox(Struct, frozen=True, kw_only=True):
     id: str
     state: State
@@ -221,6 +238,15 @@ class Sandbox(Struct, frozen=True, kw_only=True):
     parked: Literal["parked", "spilled"] | None = None
     drained_until: float = 0  # If a drain paused it, its deadline. Until then any request resumes it.
     rollbacks: int = 0
+    origin: Origin | None = None
+
+    @property
+    def root(self) -> str:
+        return self.origin.root if self.origin else self.id
+
+    @property
+    def pins(self) -> Pins:
+        return self.origin.pins if self.origin else Pins()
 
     @property
     def is_awake(self) -> bool:

@@ -34,12 +34,25 @@ from agentenv.actors.restore import Restorer
 from agentenv.actors.sandbox import Capture, Check, Kill, OpenGuest, SandboxMessage, Start
 from agentenv.actors.sandbox_actor import run_sandbox
 from agentenv.actors.sandbox_vm import Host
+from agentenv.actors.step_trees import steps_kept
+from agentenv.actors.steps import Steps
 from agentenv.actors.sweeper import Sweep, Sweeper
 from agentenv.actors.vm import Vms
 from agentenv.actors.volumes import Volumes
 from agentenv.config import Config
 from agentenv.errors import AgentEnvError, Busy, Conflict, Invalid, NoSpace
-from agentenv.model import DEFAULT_TAG, Accelerator, Context, Lifecycle, Sandbox, Settings, Snapshot, Template, new_id
+from agentenv.model import (
+    DEFAULT_TAG,
+    Accelerator,
+    Context,
+    Lifecycle,
+    Pins,
+    Sandbox,
+    Settings,
+    Snapshot,
+    Template,
+    new_id,
+)
 from agentenv.net.network import Network, open_network
 from agentenv.net.policy import Policy
 from agentenv.storage.client import Storage, open_storage
@@ -71,6 +84,8 @@ class Fork(Message["NodeMessage", list[Sandbox | AgentEnvError]], frozen=True):
     sandbox_id: str
     count: int
     timeout_seconds: float | None  # By default as long as the parent was last given.
+    step: int | None = None  # Of its tree, instead of the present.
+    pins: Pins = Pins()
 
 
 class TakeSnapshot(Message["NodeMessage", Template], frozen=True):
@@ -165,6 +180,7 @@ class Node:
         self.accountant = tree.child("accounts", self.accounts.run)
         tree.child("pools", pools)
         tree.child("sandboxes", self._sandboxes)
+        self.steps = Steps(tree, database, self.records, layers, self.sandbox, self.check_room)
         sweeper = Sweeper(self.records, self.catalog, layers, self.restorer, storage, repository)
         self._sweeper = tree.child("sweeper", sweeper.run, capacity=2)
         self.address = tree.child("requests", self._run)
@@ -177,6 +193,7 @@ class Node:
         address = self._sandboxes.child(sandbox_id, partial(run_sandbox, self._host, sandbox_id))
         if is_new:
             address.monitor(self._note_exit)
+            address.monitor(self.steps.note_exit)
         return address
 
     async def open_guest(self, sandbox_id: str) -> Channel:
@@ -286,6 +303,7 @@ class Node:
             raise Invalid(f"with its template's, the variables have {size} bytes; the limit is {ENV_BYTES_MAX}")
         wanted = _starting(new_id(keyed), snapshot, settings, context, request.timeout_seconds)
         self.extension.check(settings.extension_params)
+        steps_kept(settings.metadata)
         if wanted.id in self.records.table and wanted.id not in self.records.sandboxes:
             raise Conflict("the sandbox that this Idempotency-Key made has ended; use a new key")
         if wanted.id not in self.records.table:
@@ -301,14 +319,15 @@ class Node:
             seconds = parent.timeout_seconds if request.timeout_seconds is None else request.timeout_seconds
             child = _starting(new_id(), parent.snapshot, parent.settings, parent.context, seconds)
             try:
-                return await self._start(Start(child, clones=request.count))
+                started = await self._start(Start(replace(child, origin=parent.origin), clones=request.count))
+                return await self.steps.confirm_pins(started)
             except AgentEnvError as error:
                 return error
 
         self.check_room()
         self.admission.check_open()
         with self.layers.lease() as lease:
-            parent = await self.sandbox(request.sandbox_id).ask(Capture(lease, clones=request.count))
+            parent = await self.steps.branch(request.sandbox_id, request.step, request.count, request.pins, lease)
             return await gather(*[start_child] * request.count)
 
 

@@ -164,7 +164,8 @@ class SandboxVm:
         }
         mounts = [wire.Mount(drive.mount_path, drive.sub_path, drive.read_only) for drive in sandbox.snapshot.drives]
         trusted_ca = self._host.vms.network.ca_pem if settings.egress.rules else b""
-        return wire.Identity(sandbox.id, env, context.user, context.workdir, mounts, trusted_ca)
+        episode = sandbox.rollbacks, sandbox.pins.clock_ns, sandbox.pins.seed
+        return wire.Identity(sandbox.id, env, context.user, context.workdir, mounts, trusted_ca, *episode)
 
     async def _wake_after(self, welcome: Pending[wire.Welcome], vm: Vm) -> None:
         """For a guest that has been running on its own. One that does not answer is woken whenever it gets to it."""

@@ -3,11 +3,13 @@
 from agentenv.actors.builds import Builds
 from agentenv.actors.census import Census
 from agentenv.actors.collector import Collector
+from agentenv.actors.grading import Grader
 from agentenv.actors.images import Images
 from agentenv.actors.monitoring import Monitoring
 from agentenv.actors.node import Node
 from agentenv.actors.pressure import Pressure
 from agentenv.actors.sharing import Sharing
+from agentenv.actors.step_diff import Differ
 from agentenv.actors.transfer import Transfers
 
 
@@ -22,5 +24,7 @@ class Services:
         self.transfers = Transfers(node)
         self.monitoring = Monitoring(node)
         self.census = Census(node)
+        self.differ = Differ(node)
+        self.grader = Grader(node)
         self.images = Images(node)
         self.builds = Builds(node, self.images)

@@ -28,6 +28,7 @@ from agentenv.http.control import (
     secrets,
     shapes,
     snapshots,
+    steps,
     templates,
     volumes,
 )
@@ -42,6 +43,7 @@ _AREAS = (
     listing,
     observing,
     snapshots,
+    steps,
     templates,
     images,
     volumes,

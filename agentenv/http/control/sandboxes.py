@@ -10,7 +10,7 @@ from agentenv.actors import sandbox
 from agentenv.actors.node import Create, Fork
 from agentenv.actors.records import Ended
 from agentenv.errors import AgentEnvError, Invalid
-from agentenv.http.control import shapes, volumes
+from agentenv.http.control import shapes, steps, volumes
 from agentenv.http.control.routing import Call, Reply, Routes, Shape
 from agentenv.http.control.shapes import Connection, Detail, Seconds
 from agentenv.model import Cpus, Machine, MemoryMib, Sandbox, Settings, Snapshot
@@ -188,6 +188,9 @@ async def patch_params(call: Call, sandbox_id: str, body: dict[str, Any]) -> dic
 class ForkRequest(Shape, frozen=True):
     count: Annotated[int, Meta(ge=1, le=FORKS_MAX)] = 1
     timeout: Seconds | None = None
+    step: steps.StepNumber | None = None
+    clock: steps.Clock | None = None
+    seed: steps.Seed | None = None
 
 
 class ForkError(Shape, frozen=True):
@@ -202,11 +205,12 @@ class Forked(Shape, frozen=True):
 
 @route("POST", "/sandboxes/<sandbox_id>/fork", 201)
 async def fork(call: Call, sandbox_id: str, body: ForkRequest) -> list[Forked]:
-    """Start copies of a running sandbox, which runs on. Each succeeds or fails by itself."""
+    """Start copies of a running sandbox, which runs on, or of a step of its tree. Each succeeds or fails by itself."""
     parent = call.node.records.find(sandbox_id, call.team)
+    request = Fork(parent.id, body.count, body.timeout, body.step, steps.pins(body.clock, body.seed))
     return [
         Forked(error=ForkError(child.status, str(child)))
         if isinstance(child, AgentEnvError)
         else Forked(sandbox=_connection(call, child))
-        for child in await call.node.address.ask(Fork(parent.id, body.count, body.timeout))
+        for child in await call.node.address.ask(request)
     ]

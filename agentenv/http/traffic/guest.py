@@ -20,10 +20,18 @@ class Guest:
         self._node = node
         self.sandbox_id = sandbox_id
         self.channel: Channel  # Once opened.
+        self.rollbacks = 0  # The sandbox's, when it was opened. A pid means nothing across one.
 
     def is_running(self) -> bool:
         sandbox = self._node.records.sandboxes.get(self.sandbox_id)
         return sandbox is not None and sandbox.state == "running"
+
+    def was_rolled_back(self) -> bool:
+        return self._rollbacks_now() != self.rollbacks
+
+    def note_command(self, pid: int, text: str | None, exit_code: int | None) -> None:
+        if not self.was_rolled_back():
+            self._node.steps.note_command(self.sandbox_id, pid, text, exit_code)
 
     async def open(self) -> None:
         """This wakes a sandbox that resumes on traffic, so tokens are checked first."""
@@ -31,6 +39,12 @@ class Guest:
             self.channel = await self._ask_for_channel()
         except NotFound:
             raise SandboxGone from None
+        self.rollbacks = self._rollbacks_now()
+        await self._node.steps.settle(self.sandbox_id)
+
+    def _rollbacks_now(self) -> int:
+        sandbox = self._node.records.table.get(self.sandbox_id)
+        return sandbox.rollbacks if sandbox else self.rollbacks
 
     async def _ask_for_channel(self) -> Channel:
         for _ in range(RESTARTS_MAX):

@@ -1,0 +1,70 @@
+"""Judging a sandbox's work in a fork that is then thrown away, so that nothing in the sandbox learns of the test."""
+
+import signal
+from collections import defaultdict
+from functools import partial
+
+import msgspec
+import trio
+
+from agentenv.actors.node import Node
+from agentenv.actors.step_trees import snapshot_of
+from agentenv.errors import Invalid, Silent
+from agentenv.guest import wire
+from agentenv.tasks import within
+from agentenv.vmm import commands
+from agentenv.vmm.channel import Channel, GuestError
+
+AT_ONCE = 8  # For each team, whose quota does not count these forks. More wait their turn.
+SPARE_SECONDS = 120  # For writing the files, beyond the command's own time.
+
+
+class Test(msgspec.Struct, frozen=True):
+    command: wire.Command
+    user: str | None
+    files: dict[str, bytes]
+    seconds: float
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    exit: wire.Exit
+    stdout: bytes  # The end of each.
+    stderr: bytes
+
+
+class Grader:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._turns: dict[str, trio.CapacityLimiter] = defaultdict(partial(trio.CapacityLimiter, AT_ONCE))
+
+    async def grade(self, sandbox_id: str, number: int | None, test: Test) -> Verdict:
+        """Of that step, or of the present."""
+        node, seconds = self._node, test.seconds + SPARE_SECONDS
+        with node.layers.lease() as lease:
+            step = await node.steps.state(sandbox_id, number, lease)
+            sandbox = node.records.find(sandbox_id)
+            async with (
+                self._turns[sandbox.settings.team],
+                node.scratch_sandbox(snapshot_of(step, sandbox), "grading", seconds) as fork,
+            ):
+                with within(seconds, lambda: Silent("the fork that grades has stopped answering")):
+                    try:
+                        with node.activity.using(fork):
+                            return await _run(await node.open_guest(fork), test)
+                    except GuestError as error:
+                        raise Invalid(f"cannot run the test: {error}") from None
+
+
+async def _run(guest: Channel, test: Test) -> Verdict:
+    for path, content in test.files.items():
+        with guest.handle() as handle:
+            await guest.call(wire.OpenWrite(handle, path, test.user), wire.Entry)
+            for start in range(0, len(content), wire.CHUNK_BYTES_MAX):
+                await guest.call(wire.Write(handle, content[start : start + wire.CHUNK_BYTES_MAX]), wire.Done)
+    tails: dict[wire.Stream, commands.Tail] = defaultdict(commands.Tail)
+    ending = wire.Exit(-signal.SIGKILL, "deadline")
+    with trio.move_on_after(test.seconds):
+        ending = await commands.run(
+            guest, test.command, test.user, lambda stream, data: tails[stream](stream, data), wait_for_children=False
+        )
+    return Verdict(ending, bytes(tails["stdout"].data), bytes(tails["stderr"].data))
