@@ -63,7 +63,7 @@ def _bind(address: str, setting: str) -> socket.socket:
 async def serve(services: Services, ports: list[Port], mailbox: Mailbox[None]) -> None:
     """We accept connections ourselves, since under `hypercorn.trio.serve` an error in one of them ends them all."""
     control, traffic = Control(services), Traffic(services.node, services.node.config.domains)
-    settings, worker = _Settings(), WorkerContext(None)
+    settings = _Settings()
     connections: set[trio.SocketStream] = set()
 
     @visits.observed
@@ -74,7 +74,7 @@ async def serve(services: Services, ports: list[Port], mailbox: Mailbox[None]) -
         stream: Any = trio.SSLStream(plain, context, server_side=True, https_compatible=True) if context else plain
         connections.add(plain)
         try:
-            await TCPServer(ASGIWrapper(app), settings, worker, {}, stream).run()
+            await _Connection(ASGIWrapper(app), settings, WorkerContext(None), {}, stream).run()
         except* Exception as failures:
             log.warning("dropped a connection", cause=_place_of(failures))
         finally:
@@ -91,6 +91,13 @@ async def serve(services: Services, ports: list[Port], mailbox: Mailbox[None]) -
         finally:
             for each in connections:  # hypercorn shields its writes, so a client that does not read would hold us.
                 each.socket.close()
+
+
+class _Connection(TCPServer):
+    async def _read_data(self) -> None:
+        await super()._read_data()
+        # Or hypercorn would keep the socket of a client that has gone until the idle time is over.
+        await self.context.terminated.set()
 
 
 class _Settings(hypercorn.Config):

@@ -4,6 +4,7 @@ import signal
 import socket
 
 import h2.connection
+import psutil
 import pytest
 from e2b import Sandbox
 
@@ -45,6 +46,18 @@ def test_an_odd_connection_does_not_break_the_others(server, case):
                     pass
         bystander.sendall(b"Host: a\r\n\r\n")
         assert bystander.recv(100).startswith(b"HTTP/1.1 204")
+
+
+def test_a_connection_that_its_client_has_closed_is_not_kept(server):
+    def sockets_to_it():
+        return [each for each in psutil.Process(server.process.pid).net_connections() if each.raddr == address]
+
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as client:
+        address = client.getsockname()
+        client.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")
+        assert client.recv(4096).startswith(b"HTTP/1.1 204")
+        assert sockets_to_it()
+    eventually(lambda: not sockets_to_it(), 10)
 
 
 def test_a_client_that_does_not_read_cannot_keep_the_server_from_stopping(own_server):
