@@ -20,7 +20,6 @@ class Traffic:
         self._node = node
         self._router = Router(domains)
         self._envd = Envd()
-        self._envd_paths = {b"/files", b"/health", *self._envd._methods}
 
     def claims(self, scope: Scope) -> bool:
         """Whether the request is for a sandbox rather than for the control plane."""
@@ -36,23 +35,27 @@ class Traffic:
             if visit := exchange.scope.get("visit"):
                 visit.routed(self._label(route), route.sandbox_id, self._router.source(exchange))
             sandbox = await self._find(exchange, route)
-            guest = Guest(self._node, sandbox.id)
-            if route.port == ENVD_PORT:
-                await self._envd.serve(exchange, route.path, sandbox, guest)
-            else:
-                access.check_traffic_token(exchange, sandbox)
-                if interpreter.is_target(route, sandbox):
-                    await interpreter.admit(exchange, route, sandbox, guest)
-                else:
-                    await guest.open()
-                await proxy(exchange, route, sandbox, guest.channel, self._node.accounts)
+            with self._node.activity.using(sandbox.id):
+                await self._serve(exchange, route, sandbox)
         except AgentEnvError as error:
             await _report(exchange, route, error)
 
     def _label(self, route: Route) -> str:
         if route.port != ENVD_PORT:
             return "/proxy/*"
-        return route.path.decode() if route.path in self._envd_paths else "unmatched"
+        return route.path.decode() if route.path in self._envd.paths else "unmatched"
+
+    async def _serve(self, exchange: Exchange, route: Route, sandbox: Sandbox) -> None:
+        guest = Guest(self._node, sandbox.id)
+        if route.port == ENVD_PORT:
+            await self._envd.serve(exchange, route.path, sandbox, guest)
+        else:
+            access.check_traffic_token(exchange, sandbox)
+            if interpreter.is_target(route, sandbox):
+                await interpreter.admit(exchange, route, sandbox, guest)
+            else:
+                await guest.open()
+            await proxy(exchange, route, sandbox, guest.channel, self._node.accounts)
 
     async def _find(self, request: Request, route: Route) -> Sandbox:
         sandboxes = self._node.records.sandboxes
