@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from agentenv.cli import credentials
-from agentenv.cli.failures import Failure, Refused, Unreachable
+from agentenv.cli.failures import Failure, NotSent, Refused, Unreachable
 
 CONNECT_SECONDS_MAX = 10
 ANSWER_SECONDS_MAX = 120
@@ -81,8 +81,9 @@ class Api:
         headers = {**(self._headers or {"X-API-Key": self.credentials.key}), **(headers or {})}
         reply = None
         try:
-            with self._reaching():
+            with self._reaching(NotSent):
                 self._connect(None if patient else ANSWER_SECONDS_MAX)
+            with self._reaching():
                 with suppress(BrokenPipeError, ConnectionResetError):  # It may have refused a body part-way.
                     self._connection.request(method, target, content, headers)
                 reply = self._connection.getresponse()
@@ -133,7 +134,7 @@ class Api:
         connection.sock.settimeout(answer_seconds)
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _reaching(self, kind: type[Unreachable] = Unreachable) -> Iterator[None]:
         url = self.credentials.url
         try:
             yield
@@ -142,7 +143,7 @@ class Api:
             raise Failure(f"cannot trust {url}: {error.verify_message}; {remedy}") from None
         except (OSError, http.client.HTTPException) as error:
             remedy = "check that the server runs, or choose another with `aenv auth`"
-            raise Unreachable(f"no answer from {url}: {getattr(error, 'strerror', '') or error}; {remedy}") from None
+            raise kind(f"no answer from {url}: {getattr(error, 'strerror', '') or error}; {remedy}") from None
 
     def _refusal(self, reply: http.client.HTTPResponse) -> Refused:
         message = reply.reason

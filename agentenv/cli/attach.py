@@ -95,7 +95,7 @@ def _pipe(process: Process, lost_input: list[Failure]) -> None:
 def _type(process: Process) -> None:
     while True:
         keys = _read()
-        with suppress(Failure):  # What is typed while the server is away is dropped, as its missing echo shows.
+        with suppress(Failure):  # Keys that are lost show as a missing echo.
             process.send(keys or END_OF_FILE_KEY)
         if not keys:
             return

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from agentenv.cli.api import CHUNK_BYTES, Api, Json
-from agentenv.cli.failures import INTERRUPTED, Failure, Refused, Unreachable
+from agentenv.cli.failures import INTERRUPTED, Failure, NotSent, Refused, Unreachable
 
 PORT = 49983
 BUSYBOX = "/run/agentenv/usr/bin/busybox"  # Every sandbox has it, whatever its image.
@@ -45,9 +45,15 @@ class Guest:
     @classmethod
     def running(cls, api: Api, sandbox_id: str, user: str | None = None) -> "Guest":
         sandbox = api.get(f"/sandboxes/{sandbox_id}")
-        if sandbox["state"] == "paused" and not sandbox["lifecycle"]["autoResume"]:
-            raise Failure(f"sandbox {sandbox_id} is paused; run `aenv resume {sandbox_id}`")
-        return cls(api, sandbox, user)
+        guest = cls(api, sandbox, user)
+        if sandbox["state"] == "paused":
+            try:
+                guest.files("Stat", path="/")  # Some are set to wake at any request.
+            except Refused as refusal:
+                if refusal.status == 502:
+                    raise Failure(f"sandbox {sandbox_id} is paused; run `aenv resume {sandbox_id}`") from None
+                raise
+        return guest
 
     def connection(self) -> Api:
         return self.api.another(self._headers)
@@ -73,6 +79,7 @@ class Process:
         cwd: str | None = None,
         stdin: bool = False,
         terminal: tuple[int, int] | None = None,
+        tag: str | None = None,
     ) -> None:
         """Starts it. `terminal` is its columns and rows."""
         self._guest, self._has_terminal = guest, terminal is not None
@@ -80,7 +87,7 @@ class Process:
         self._offset = 0
         self.exit_code = 1
         process = {"cmd": command[0], "args": command[1:], "envs": env or {}, "cwd": cwd}
-        request = {"process": process, "stdin": stdin, "pty": terminal and _pty(terminal)}
+        request = {"process": process, "stdin": stdin, "pty": terminal and _pty(terminal), "tag": tag}
         self._messages = self._stream("Start", request)
         try:
             self._selector = {"pid": next(self._messages)["event"]["start"]["pid"]}
@@ -111,13 +118,13 @@ class Process:
             self._messages = self._stream("Connect", {"process": self._selector})
 
     def send(self, data: bytes) -> None:
-        """Returns once the command has room for it. It is not sent again after a failure, since it may have arrived."""
+        """Returns once the command has room for it."""
         for start in range(0, len(data), CHUNK_BYTES):
             chunk = base64.b64encode(data[start : start + CHUNK_BYTES]).decode()
-            self._ask(self._writing, "SendInput", input={"pty" if self._has_terminal else "stdin": chunk})
+            self._feed("SendInput", input={"pty" if self._has_terminal else "stdin": chunk})
 
     def close_input(self) -> None:
-        self._ask(self._writing, "CloseStdin")
+        self._feed("CloseStdin")
 
     def resize(self, terminal: tuple[int, int]) -> None:
         self._tell("Update", pty=_pty(terminal))
@@ -134,6 +141,17 @@ class Process:
         self._messages.close()
         self._reading.close()
         self._writing.close()
+
+    def _feed(self, method: str, **request: object) -> None:
+        """Waits for a server that is away, but never repeats what may have arrived."""
+        give_up_at = time.monotonic() + RECONNECT_SECONDS_MAX
+        while True:
+            try:
+                return self._ask(self._writing, method, **request)
+            except NotSent:
+                if time.monotonic() > give_up_at:
+                    raise
+            time.sleep(RETRY_SECONDS)
 
     def _ask(self, connection: Api, method: str, **request: object) -> None:
         connection.post(
@@ -192,7 +210,9 @@ def may_pass(failure: Failure) -> bool:
     """Whether the server or the sandbox is away, rather than refusing."""
     if isinstance(failure, _Ended):
         return failure.code == "unavailable"
-    return not isinstance(failure, Refused) or failure.status in (502, 503)
+    if isinstance(failure, Refused):  # A command that has closed its input is a 503 too.
+        return failure.status in (502, 503) and failure.said != "Broken pipe"
+    return isinstance(failure, Unreachable)
 
 
 def _pty(terminal: tuple[int, int]) -> Json:

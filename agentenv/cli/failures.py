@@ -13,9 +13,13 @@ class Unreachable(Failure):
     """The server did not answer, or stopped in the middle."""
 
 
+class NotSent(Unreachable):
+    """The request has not left, so it is safe to repeat."""
+
+
 class Refused(Failure):
     """The server answered with an error."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"HTTP {status}: {message}")
-        self.status = status
+        self.status, self.said = status, message

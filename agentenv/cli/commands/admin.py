@@ -4,6 +4,7 @@ import click
 
 from agentenv.cli import display, options
 from agentenv.cli.api import Api, only_match
+from agentenv.cli.failures import Failure
 
 _KEYS: display.Columns = {
     "KEY ID": lambda each: each["keyID"],
@@ -79,9 +80,17 @@ def gc(api: Api, dry_run: bool, form: display.Form) -> None:
 @click.option("--cancel", is_flag=True, help="Let it take sandboxes again.")
 @click.pass_obj
 def drain(api: Api, cancel: bool) -> None:
-    """Make the node take no new sandboxes, as before maintenance."""
-    api.call("DELETE" if cancel else "POST", "/admin/drain", patient=True)
-    display.say("The node takes sandboxes again." if cancel else "Drained. `aenv drain --cancel` undoes it.")
+    """Pause every sandbox and start no more, as before maintenance."""
+    if cancel:
+        api.call("DELETE", "/admin/drain")
+        display.say("The node takes sandboxes again.")
+        return
+    drained = api.post("/admin/drain", patient=True)
+    for sandbox in drained["paused"]:
+        display.say(f"Paused {sandbox}")
+    if failed := [f"{sandbox}: {cause}" for sandbox, cause in drained["failed"].items()]:
+        raise Failure("\n".join(["the node takes no new sandboxes, but these are not saved; drain it again", *failed]))
+    display.say("Drained. `aenv drain --cancel` or a restart opens the node again.")
 
 
 COMMANDS = [keys, gc, drain]

@@ -123,7 +123,8 @@ def _forward(guest: Guest, client: socket.socket, port: int, room: threading.Sem
 
     try:
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with closing(Process(guest, [BUSYBOX, "nc", "127.0.0.1", str(port)], stdin=True)) as process:
+        command = [BUSYBOX, "nc", "127.0.0.1", str(port)]
+        with closing(Process(guest, command, stdin=True, tag="agentenv.no-checkpoint")) as process:
             attach.in_background(partial(send, process))
             try:
                 for stream, data in process.output():

@@ -81,8 +81,9 @@ def pull(api: Api, /, image: str, name: str | None, **settings: Json) -> None:
     The image's own entry point is not started.
     """
     name = name or re.sub(r"[^\w-]", "-", re.split("[:@]", image.rpartition("/")[2])[0])
+    text = f"FROM {_one_word(image)}\n"
     with _building(api, name, **settings) as (_, request):
-        request["dockerfile"] = f"FROM {_one_word(image)}\n"
+        request["dockerfile"] = text
 
 
 @click.command()
