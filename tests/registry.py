@@ -18,12 +18,15 @@ from pathlib import Path
 import httpx
 
 from agentenv.files import creating, link_or_copy
+from agentenv.images.credentials import Credentials
 from agentenv.vmm import base_image, kit
 from agentenv.vmm.debian import run
 from tests.prepared import CACHE, DEPS, building
 from tests.running_server import eventually
 
 TAG = "latest"  # An image here is an OCI layout with this one tag.
+LOGIN = Credentials("ali", "open sesame")
+HTPASSWD = "ali:$2b$04$KLrnFJ6tp.Pu5DGu9qXoLOrjli3nGK4T6j5yvqILCrz./p.KlFnGO"
 REGISTRY = DEPS / "docker-registry/usr/bin/docker-registry"
 
 

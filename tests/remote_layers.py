@@ -5,8 +5,11 @@ import http.client
 import itertools
 import os
 import random
+import re
+import socket
 import threading
-from contextlib import contextmanager
+from collections import Counter
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -16,6 +19,7 @@ import trio
 from agentenv.storage import layers, remote
 from agentenv.storage.client import Storage
 from agentenv.storage.fetching import Blob, InFile
+from agentenv.storage.packing import pack
 
 _numbers = itertools.count()
 
@@ -71,8 +75,15 @@ def running_node(home):
         node.stop()
 
 
+def free_addresses(count):
+    with ExitStack() as probes:
+        ports = [probes.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    return [f"127.0.0.1:{port}" for port in ports]
+
+
 def packed(layer, target):
-    return Blob(InFile(str(target)), *remote.pack(layer, target))
+    made = pack(layer, target)
+    return Blob(InFile(str(target)), made.digest, made.size)
 
 
 def blob_at(path):
@@ -87,7 +98,7 @@ def new_content(size):
 
 
 class Front(ThreadingHTTPServer):
-    """Passes GET requests on. `intercept(request)` may give (status, headers, body) instead; `alter` changes a body."""
+    """Passes requests on. `intercept(request)` may give (status, headers, body) instead; `alter` changes a body."""
 
     request_queue_size = 128
 
@@ -98,9 +109,20 @@ class Front(ThreadingHTTPServer):
         self.intercept = lambda request: None
         self.alter = lambda body: body
         self.served = []  # The range and the size of each body that was passed on.
+        self.blob_reads = []  # The name, the first byte and the size of each range of a repository's blob.
 
     def served_bytes(self):
         return sum(size for _, size in self.served)
+
+    def blob_bytes(self, name=None):
+        return sum(size for its_name, _, size in self.blob_reads if name in (None, its_name))
+
+    def distinct_blob_bytes(self):
+        total, ends = 0, Counter()
+        for name, first, size in sorted(self.blob_reads):
+            total += max(0, first + size - max(first, ends[name]))
+            ends[name] = max(ends[name], first + size)
+        return total
 
     def handle_error(self, *_):
         pass  # Clients hang up, and are killed.
@@ -110,18 +132,28 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         status, headers, body = self.server.intercept(self) or self._pass_on()
         self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
+        headers.pop("Transfer-Encoding", None)
+        for name, value in (headers if self.command == "HEAD" else headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
 
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
+
     def _pass_on(self):
         connection = http.client.HTTPConnection(self.server.upstream)
-        connection.request("GET", self.path, headers=dict(self.headers))
+        connection.request(
+            self.command,
+            self.path,
+            self.rfile.read(int(self.headers["Content-Length"] or 0)) or None,
+            dict(self.headers),
+        )
         with connection.getresponse() as response:
             body = response.read()
         connection.close()
         self.server.served.append((self.headers["Range"], len(body)))
+        if "/blobs/" in self.path and (span := re.match(r"bytes=(\d+)", self.headers["Range"] or "")):
+            self.server.blob_reads.append((self.path.rpartition("/")[2], int(span[1]), len(body)))
         return response.status, dict(response.headers), self.server.alter(body)
 
     def log_message(self, *_):

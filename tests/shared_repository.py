@@ -2,15 +2,18 @@
 
 import shutil
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from agentenv.files import link_or_copy
+from agentenv.storage import cache, kits
 from agentenv.storage.objects import Bucket, Directory
-from agentenv.storage.repository import Repository, pack, snapshot_key
+from agentenv.storage.packing import pack
+from agentenv.storage.repository import Repository
 from agentenv.vmm import kit
 from tests.prepared import CACHE, prepared_store
-from tests.running_server import running_server
+from tests.remote_layers import free_addresses
+from tests.running_server import eventually, running_server
 
 NO_POOLS = "[pool]\nnetwork.enabled = false\nvmm.enabled = false\nwarm.enabled = false\n"
 
@@ -22,11 +25,10 @@ def seeded_bucket(s3):
     templates, snapshots = source.load({})
     for snapshot in snapshots.values():
         for layer in snapshot.layers:
-            with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-                packed = Path(scratch, layer)
-                target.put_packed(layer, pack(store / "layers" / layer, packed), packed)
-        target.write(snapshot_key(snapshot.id), snapshot)
-        target.put_kit(kit.recipe(), snapshot.kit)
+            with tempfile.NamedTemporaryFile(dir=CACHE) as copy:
+                target.put_packed(layer, pack(store / "layers" / layer, Path(copy.name)))
+        target.put_snapshot(snapshot)
+        kits.put(target, kit.recipe(), snapshot.kit)
     for template in templates.values():
         target.put_template(template)
     return target
@@ -47,8 +49,26 @@ def node(config):
         yield server
 
 
-def on_s3(s3, settings=""):
-    return f'[snapshot]\nrepository_backend = "oss"\n{settings}\n{s3.toml()}'
+def on_s3(s3, settings="", front=None):
+    endpoint = f"http://{front.host}" if front else s3.endpoint
+    return f'[snapshot]\nrepository_backend = "oss"\n{settings}\n{s3.toml(endpoint=endpoint)}'
+
+
+@contextmanager
+def peers(config, count):
+    """Nodes that fetch through each other."""
+    addresses = free_addresses(count)
+    p2p = f"[p2p]\nenabled = true\npeers = {addresses}\nfetch_timeout_ms = 50_000\n"
+    with ExitStack() as stack:
+        yield [stack.enter_context(node(f'{config}{p2p}listen_addr = "{each}"\n')) for each in addresses]
+
+
+def empty_caches(*servers):
+    """Once no device is left, whose pages the kernel would still have."""
+    for server in servers:
+        eventually(lambda server=server: not list(server.home.glob("devices/*.device")), 60)
+    for server in servers:
+        shutil.rmtree(cache.directory_of(server.home), ignore_errors=True)
 
 
 def at(server):

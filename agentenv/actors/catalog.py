@@ -13,7 +13,7 @@ from agentenv.actors.layer import Layers
 from agentenv.actors.quotas import Quotas
 from agentenv.errors import AgentEnvError, Conflict, Forbidden, Invalid, NotFound
 from agentenv.model import DEFAULT_TAG, Snapshot, Template, new_id
-from agentenv.storage.repository import SWAPS_MAX, Changed, Repository, snapshot_key
+from agentenv.storage.repository import SWAPS_MAX, Changed, Repository
 from agentenv.supervisor import Mailbox, Message
 from agentenv.tasks import in_thread
 
@@ -173,7 +173,7 @@ class Catalog:
         is_new = snapshot.id not in self.snapshots
         with self._layers.lease(snapshot.layers):
             async with self._layers.holdings.pinned([snapshot.id]):
-                await in_thread(self._repository.write, snapshot_key(snapshot.id), snapshot)
+                await in_thread(self._repository.put_snapshot, snapshot)
                 try:
                     return await self._retag(replace(template, sandbox_id=request.sandbox_id), moved, snapshot)
                 except AgentEnvError:
@@ -185,7 +185,7 @@ class Catalog:
         """A write can fail after it has taken effect, and the snapshot's layers are about to be swept."""
         self._take_over(*await in_thread(self._repository.load, self.snapshots))
         if snapshot.id not in self.snapshots:
-            await in_thread(self._repository.objects.delete, snapshot_key(snapshot.id))
+            await in_thread(self._repository.delete_snapshot, snapshot.id)
 
     async def _tag(self, request: Tag) -> Snapshot:
         template, snapshot = self.resolve(request.team, request.reference)
@@ -217,7 +217,7 @@ class Catalog:
             self._by_name.pop((template.team, template.name or ""), None)
         for snapshot_id in dropped:
             with self._layers.lease(self.snapshots.pop(snapshot_id).layers):  # Its end calls the sweeper.
-                await in_thread(self._repository.objects.delete, snapshot_key(snapshot_id))
+                await in_thread(self._repository.delete_snapshot, snapshot_id)
         return template
 
 

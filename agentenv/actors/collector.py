@@ -1,4 +1,4 @@
-"""Garbage collection of a shared repository, and the expiry of unnamed snapshots."""
+"""Garbage collection and deduplication of the repository, and the expiry of unnamed snapshots."""
 
 import time
 from contextlib import suppress
@@ -9,8 +9,10 @@ import trio
 from agentenv.actors import catalog
 from agentenv.actors.node import ROUND_SECONDS, Node
 from agentenv.actors.sharing import repeat
-from agentenv.errors import Conflict, NotFound
-from agentenv.storage import garbage
+from agentenv.errors import Conflict, NoSpace, NotFound
+from agentenv.storage import garbage, kits
+from agentenv.storage.objects import Directory
+from agentenv.storage.twins import Twins
 from agentenv.tasks import in_thread
 
 
@@ -18,19 +20,34 @@ class Collector:
     def __init__(self, node: Node) -> None:
         self._node, config = node, node.config.snapshot
         self._one_at_a_time = trio.Lock()
-        if node.repository.shared and config.gc_interval_secs:
+        node.holdings.kits |= {node.kit, *(each.snapshot.kit for each in node.records.sandboxes.all() if each.vm)}
+        if config.gc_interval_secs:
             node.supervisor.child("collector", partial(repeat, self.collect, config.gc_interval_secs))
         if seconds := config.unnamed_expiry_secs:
             node.supervisor.child("expiry", partial(repeat, self._expire, min(seconds, ROUND_SECONDS)))
 
     async def collect(self, *, dry_run: bool = False) -> garbage.Report:
-        """A repository of the node's own is only reported on: the sweeper empties it as things are freed."""
-        repository = self._node.repository
+        repository, holdings = self._node.repository, self._node.holdings
         async with self._one_at_a_time:
-            if repository.shared:
-                await self._node.holdings.announce()
-            report = await in_thread(partial(garbage.collect, repository, dry_run=dry_run or not repository.shared))
-        return report if repository.shared else garbage.Report(report.usage, {}, {})
+            if not dry_run:
+                await self._join_twins()
+            if not repository.shared:
+                in_use = partial(trio.from_thread.run_sync, holdings.names)
+                return await in_thread(partial(garbage.collect_own, repository, in_use, dry_run=dry_run))
+            await holdings.announce()
+            report = await in_thread(partial(garbage.collect, repository, dry_run=dry_run))
+            if not dry_run:
+                await in_thread(kits.drop_copies, repository, holdings.names())
+            return report
+
+    async def _join_twins(self) -> None:
+        repository, layers = self._node.repository, self._node.layers
+        if isinstance(repository.objects, Directory):
+            twins = await in_thread(Twins, repository, repository.objects, layers.directory)
+            with suppress(NoSpace):  # The collection that follows may make room.
+                for layer in await in_thread(twins.candidates):
+                    with layers.lease((layer,)):
+                        await in_thread(twins.join, layer)
 
     async def forget(self, node_id: str) -> None:
         """Give up what a node that will never return has held."""

@@ -12,7 +12,6 @@ from agentenv.storage import garbage
 from agentenv.storage.repository import Repository
 from agentenv.tasks import in_thread, within
 
-COLLECTION_POLL_SECONDS = 0.5
 COLLECTION_WAIT_SECONDS_MAX = 2 * garbage.DELETING_SECONDS_MAX
 
 
@@ -20,9 +19,13 @@ class Holdings:
     def __init__(self, repository: Repository, node_id: str, in_use: Callable[[], set[str]]) -> None:
         self.node_id = node_id
         self._repository, self._in_use = repository, in_use
+        self.kits: set[str] = set()  # All that this server has run. A capture in flight may name any of them.
         self._pins = Counter[str]()
         self._announced: frozenset[str] | None = None
         self._writing = trio.Lock()
+
+    def names(self) -> set[str]:
+        return self._in_use() | self._pins.keys() | self.kits
 
     @asynccontextmanager
     async def pinned(self, names: Iterable[str]) -> AsyncIterator[None]:
@@ -35,7 +38,7 @@ class Holdings:
                 late = Unavailable("a garbage collection of the repository is in the way; retry")
                 with within(COLLECTION_WAIT_SECONDS_MAX, lambda: late):
                     while pins.keys() & await in_thread(garbage.condemned, self._repository):  # noqa: ASYNC110
-                        await trio.sleep(COLLECTION_POLL_SECONDS)
+                        await trio.sleep(garbage.COLLECTION_POLL_SECONDS)
             yield
         finally:
             self._pins -= pins
@@ -45,7 +48,7 @@ class Holdings:
         async with self._writing:
             if only_for and only_for <= (self._announced or frozenset()):
                 return
-            if (names := frozenset(self._in_use() | self._pins.keys())) != self._announced:
+            if (names := frozenset(self.names())) != self._announced:
                 self._announced = None  # A write that fails may have happened.
                 holding = garbage.Holding(at=time.time(), names=names)
                 await in_thread(self._repository.write, f"nodes/{self.node_id}.json", holding)

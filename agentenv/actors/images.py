@@ -112,6 +112,7 @@ class Images:
                 created_at=0,
                 kit=node.kit,
                 accelerator=node.accelerator,
+                cpu=node.platform.cpu,
                 machine=Machine(cpus, memory_mib, root.disk_mib),
                 context=Context(),
                 disk=root.stack,

@@ -2,20 +2,22 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import assert_never
 
 import trio
 
-from agentenv import files
+from agentenv import files, metrics
 from agentenv.actors.holdings import Holdings
 from agentenv.actors.leases import Leases
 from agentenv.model import LayerId, Stack, new_id
-from agentenv.storage import layers, remote
-from agentenv.storage.repository import Repository, pack
+from agentenv.storage import kits, layers, remote
+from agentenv.storage.database import free_bytes
+from agentenv.storage.packing import Packed, pack
+from agentenv.storage.repository import Repository
 from agentenv.supervisor import Mailbox, Message, Supervisor
 from agentenv.tasks import gather, in_thread
 
@@ -73,7 +75,6 @@ class Layers:
         on_free: Callable[[], None],
         min_free_mb: int = 0,
     ) -> None:
-        self._free_bytes_min = min_free_mb << 20
         self.directory = home / "layers"
         self.directory.mkdir(exist_ok=True)
         self.leases: Leases[LayerMessage] = Leases(supervisor, "layer", self._own)
@@ -84,6 +85,7 @@ class Layers:
         self._scratch.mkdir(exist_ok=True)
         for leftover in self._scratch.iterdir():
             files.remove(leftover)
+        self._free_bytes_min, self._promised_bytes = min_free_mb << 20, 0
         self._packing = trio.CapacityLimiter(PACKS_AT_ONCE)
         self._fetching, self._publishing = (trio.CapacityLimiter(TRANSFERS_AT_ONCE) for _ in range(2))
         self._fetching_kit = trio.Lock()
@@ -111,15 +113,32 @@ class Layers:
         finally:
             path.unlink(missing_ok=True)
 
+    @asynccontextmanager
+    async def packed(self, layer: LayerId) -> AsyncIterator[Packed]:
+        """Its blob. On a nearly full disk no copy is made, rather than refuse: an upload is how space is freed."""
+        size = self.path(layer).stat().st_size  # The blob is hardly ever larger.
+        has_room = free_bytes(self._scratch) - self._promised_bytes - size >= self._free_bytes_min
+        with self.scratch() as copy:
+            self._promised_bytes += size * has_room
+            try:
+                packed = await in_thread(pack, self.path(layer), copy if has_room else None)
+            finally:
+                self._promised_bytes -= size * has_room
+            yield packed
+
     async def fetch_kit(self, kit: str) -> None:
+        self.holdings.kits.add(kit)
         if not (self._repository.kits / kit).is_dir():
             async with self._fetching_kit:
-                await in_thread(self._repository.get_kit, kit)
+                await in_thread(kits.get, self._repository, kit)
 
     async def fetch(self, stack: Stack) -> None:
         if self._repository.shared:
             self._used_at.update(dict.fromkeys(stack, time.time()))
-        await gather(*(partial(self._ask, layer, Fetch()) for layer in stack if not self.path(layer).exists()))
+        missing = [layer for layer in stack if not self.path(layer).exists()]
+        metrics.LAYER_LOOKUPS.labels("hit").inc(len(stack) - len(missing))
+        metrics.LAYER_LOOKUPS.labels("miss").inc(len(missing))
+        await gather(*(partial(self._ask, layer, Fetch()) for layer in missing))
 
     async def sync(self, stack: Stack) -> None:
         """Side by side, so that the file system can commit them all at once."""
@@ -188,13 +207,11 @@ class Layers:
         self._on_free()
 
     async def _put(self, layer: LayerId) -> None:
-        if await in_thread(self._repository.link_layer, self.path(layer)):
+        repository, path = self._repository, self.path(layer)
+        if await in_thread(repository.link_layer, path) or await in_thread(repository.refer_to_registry, path):
             return
-        async with self._packing:
-            with self.scratch() as packed:
-                address = await in_thread(pack, self.path(layer), packed)
-                async with self.holdings.pinned([address.name]):
-                    await in_thread(self._repository.put_packed, layer, address, packed)
+        async with self._packing, self.packed(layer) as packed, self.holdings.pinned([packed.name]):
+            await in_thread(repository.put_packed, layer, packed)
 
 
 def _own_files(directory: Path) -> dict[LayerId, tuple[int, float]]:

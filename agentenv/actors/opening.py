@@ -8,21 +8,28 @@ from contextlib import contextmanager
 from agentenv import files
 from agentenv.config import Config
 from agentenv.errors import Conflict
+from agentenv.model import new_id
+from agentenv.storage import garbage, kits
 from agentenv.storage.objects import Bucket, Directory
-from agentenv.storage.repository import Repository
+from agentenv.storage.repository import IDENTITY_KEY, Identity, Repository
 from agentenv.storage.settings import Sources
 from agentenv.vmm import kit
+
+REMEMBERED = "repository-id"  # In the home: the shared repository that it uses.
 
 
 @contextmanager
 def open_repository(config: Config) -> Iterator[Repository]:
     if oss := config.oss:
         repository = Repository(Bucket(oss), config.home / "kits", shared=True)
+        _refuse_another(repository, config)
         repository.check_conditional_writes()
+        _remember(repository, config)
         yield repository
         return
     root = config.path(config.backend.posix_fs.snapshot_store)
-    for folder in ("layers", "addresses", "templates", "snapshots"):
+    _refuse_another(Repository(Directory(root), root / "kits", shared=True), config)
+    for folder in ("layers", "addresses", "digests", "templates", "snapshots"):
         (root / folder).mkdir(parents=True, exist_ok=True)
     root.chmod(0o700)
     # One that has ever been shared stays so: the sweeper would delete what only other nodes need.
@@ -33,10 +40,29 @@ def open_repository(config: Config) -> Iterator[Repository]:
         except BlockingIOError:
             raise Conflict(f"another server is using {root}; to share it, move it out of every home") from None
         repository = Repository(Directory(root), root / "kits", shared=shared)
-        if not shared:
+        if shared:
+            _remember(repository, config)
+        else:
             _remove_leftovers(repository)
         files.sync(root)
         yield repository
+
+
+def _refuse_another(repository: Repository, config: Config) -> None:
+    """The home's sandboxes may have their only copy in the old one, and would seem to have gone to other nodes."""
+    if not (memo := config.home / REMEMBERED).exists():
+        return
+    found = repository.read(IDENTITY_KEY, Identity)
+    if not found or found.id != memo.read_text(encoding="utf-8-sig").strip():
+        raise Conflict(
+            f"the repository is {'another than' if found else 'empty, and not'} the one that this home has used. "
+            "Mount that one, or correct [snapshot] and [backend]. To change repositories, and leave templates and "
+            f"uploaded sandboxes behind in the old one, delete {memo}"
+        )
+
+
+def _remember(repository: Repository, config: Config) -> None:
+    files.read_or_create(config.home / REMEMBERED, repository.identify())
 
 
 def _remove_leftovers(repository: Repository) -> None:
@@ -47,17 +73,24 @@ def _remove_leftovers(repository: Repository) -> None:
 
 
 def ensure_kit(repository: Repository, config: Config) -> str:
+    """Looked for again once this node holds it, since another may have been collecting it."""
+    held, kit_id = None, _find_or_build_kit(repository, config)
+    while repository.shared and held != kit_id:
+        garbage.hold_at_start(repository, files.read_or_create(config.home / "repository-node-id", new_id()), kit_id)
+        held, kit_id = kit_id, _find_or_build_kit(repository, config)
+    return kit_id
+
+
+def _find_or_build_kit(repository: Repository, config: Config) -> str:
     """No two builds of a kit are equal, so nodes that share a repository all take the first."""
     deps, recipe = config.path(config.deps_path), kit.recipe()
     if not config.oss:
         with files.opened(repository.kits.with_name("kits.lock"), os.O_CREAT | os.O_RDWR) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             return kit.ensure_kit(repository.kits, deps)
-    if not repository.kit_for(recipe):
-        repository.put_kit(recipe, kit.ensure_kit(repository.kits, deps))
-    kit_id = repository.kit_for(recipe)
-    assert kit_id
-    repository.get_kit(kit_id)
+    while not (kit_id := kits.for_recipe(repository, recipe)):
+        kits.put(repository, recipe, kit.ensure_kit(repository.kits, deps))
+    kits.get(repository, kit_id)
     return kit_id
 
 

@@ -1,5 +1,6 @@
 """The actors that keep a node in step with a repository that it shares with others."""
 
+import os
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -10,6 +11,8 @@ import trio
 
 from agentenv.actors import catalog, sandbox
 from agentenv.actors.node import Node
+from agentenv.actors.peers import Peers
+from agentenv.actors.traces import Traces
 from agentenv.errors import AgentEnvError, Conflict, Invalid, NotFound
 from agentenv.model import Sandbox, Snapshot, Template
 from agentenv.storage.repository import Custody, Known
@@ -27,6 +30,10 @@ class Sharing:
     def __init__(self, node: Node) -> None:
         self._node, self._shared = node, node.repository.shared
         self._custodies: dict[str, Known[Custody]] = {}
+        self.peers = Peers(node)
+        if self._shared and (seconds := node.config.snapshot.prefetch_record_secs):
+            traces = Traces(node.repository, node.storage, node.layers, node.vms, seconds)
+            node.restorer.traces = node.supervisor.child("traces", traces.run)
         if self._shared:
             # Apart, so that a long upload delays neither the news of other nodes nor the freeing of space.
             for name, job in (("follower", self._follow), ("uploader", self._upload), ("evictor", self._evict)):
@@ -46,6 +53,13 @@ class Sharing:
                 return self._node.catalog.resolve(team, reference)
             await self._node.templates.ask(catalog.Refresh())
         return self._node.catalog.resolve(team, reference)
+
+    async def snapshots_held(self) -> set[str]:
+        """Of templates and paused sandboxes: those that this node has, or has opened, every layer of."""
+        node = self._node
+        present = set(await in_thread(os.listdir, node.layers.directory))
+        paused = (each.snapshot for each in node.records.sandboxes.all() if each.state == "paused")
+        return {each.id for each in (*node.catalog.snapshots.values(), *paused) if present.issuperset(each.layers)}
 
     async def offer(self, sandbox_id: str) -> None:
         """Returns once a paused sandbox is in the repository, for any node to resume."""

@@ -69,8 +69,8 @@ class Sweeper:
     async def _sweep(self) -> None:
         # Listed first: a file that appears later is no candidate, and one that is listed was leased before it was made.
         local = await in_thread(os.listdir, self._layers.directory)
-        published = await in_thread(os.listdir, self._store / "layers") if self._store else []
-        addresses = await in_thread(os.listdir, self._store / "addresses") if self._store else []
+        folders = [self._store / name for name in ("layers", "addresses", "digests")] if self._store else []
+        published = {folder: await in_thread(os.listdir, folder) for folder in folders}
         served = {layer for stack in (await self._storage.devices()).values() for layer in stack}
 
         # No await from here until the files have lost their names, so nobody can take one up meanwhile.
@@ -80,9 +80,8 @@ class Sweeper:
         leased = self._layers.leases.held()
         self._restorer.retire_all_but(named | recorded)
         doomed = _unname(self._layers.directory, local, named | leased | recorded | served)
-        if self._store:
-            doomed += _unname(self._store / "layers", published, named | leased)
-            doomed += _unname(self._store / "addresses", addresses, named | leased)
+        for folder, names in published.items():
+            doomed += _unname(folder, names, named | leased)
         self._marking_seconds = time.perf_counter() - began
 
         for path in doomed:  # Freeing a large file takes a while.

@@ -1,5 +1,6 @@
 """The actor that records what a start reads of remote layers, and has that fetched ahead at later starts."""
 
+import os
 from contextlib import suppress
 from functools import partial
 from typing import Literal
@@ -10,7 +11,8 @@ import trio
 
 from agentenv.actors.layer import Layers
 from agentenv.actors.memory import device_of
-from agentenv.errors import AgentEnvError, NotFound
+from agentenv.actors.vm import Vms
+from agentenv.errors import AgentEnvError
 from agentenv.model import Snapshot, VmRecord
 from agentenv.storage import remote
 from agentenv.storage.client import Storage
@@ -18,8 +20,6 @@ from agentenv.storage.protocol import Trace
 from agentenv.storage.repository import Repository
 from agentenv.supervisor import Mailbox, Message
 from agentenv.tasks import gather, in_thread
-
-RECORDING_SECONDS = 10
 
 log = structlog.get_logger()
 
@@ -36,8 +36,9 @@ class Touched(msgspec.Struct, frozen=True):
 
 
 class Traces:
-    def __init__(self, repository: Repository, storage: Storage, layers: Layers) -> None:
-        self._repository, self._storage, self._layers = repository, storage, layers
+    def __init__(self, repository: Repository, storage: Storage, layers: Layers, vms: Vms, seconds: float) -> None:
+        self._repository, self._storage, self._layers, self._vms = repository, storage, layers, vms
+        self._recording_seconds = seconds
         self._in_hand: set[tuple[str, bool]] = set()
 
     async def run(self, mailbox: Mailbox[Starting]) -> None:
@@ -64,18 +65,28 @@ class Traces:
             for stack, trace in zip((snapshot.memory, *snapshot.disks), touched.traces, strict=False):
                 if stack and trace:
                     await storage.prefetch(stack, trace)
-        if touched or not message.may_record:
-            return
-        served = await storage.devices()  # Memory that is mapped from a local file has no device.
-        devices = (device_of(vm.mapped), *vm.devices)
-        traces: dict[str, Trace] = dict.fromkeys(devices, ())
+        if not touched and message.may_record and any(traces := await self._record(vm)):
+            await in_thread(self._repository.write, key, Touched(traces))
 
-        async def record(device: str) -> None:
-            await storage.start_trace(device)
-            await trio.sleep(RECORDING_SECONDS)
-            with suppress(NotFound):  # The sandbox has ended. Its memory's device may have other users.
-                traces[device] = await storage.end_trace(device)
+    async def _record(self, vm: VmRecord) -> tuple[Trace, ...]:
+        """The devices are held, or the trace of a sandbox that ends sooner would go with them."""
+        holder, devices = VmRecord(f"trace-{vm.id}", 0, vm.mapped, disks=0), (device_of(vm.mapped), *vm.devices)
+        self._vms.hold(holder)
+        self._vms.devices.leases.hold(holder.id, vm.devices)
+        try:
+            served = (await self._storage.devices()).keys() & devices  # Memory from a local flat file has none.
+            await gather(*(partial(self._storage.start_trace, each) for each in served))
+            with trio.move_on_after(self._recording_seconds):
+                await _end_of(vm.pid)
+            return tuple([await self._storage.end_trace(each) if each in served else () for each in devices])
+        finally:
+            self._vms.hold(msgspec.structs.replace(holder, mapped=()))
 
-        await gather(*(partial(record, device) for device in devices if device in served))
-        if any(traces.values()):
-            await in_thread(self._repository.write, key, Touched(tuple(traces.values())))
+
+async def _end_of(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        pidfd = os.pidfd_open(pid)
+        try:
+            await trio.lowlevel.wait_readable(pidfd)
+        finally:
+            os.close(pidfd)

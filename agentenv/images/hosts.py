@@ -10,7 +10,7 @@ import ipaddress
 import socket
 import ssl
 import urllib.request
-from collections.abc import Collection
+from collections.abc import AsyncIterable, Collection
 from contextlib import AsyncExitStack
 
 import httpx
@@ -58,7 +58,12 @@ class Hosts:
         return (await self._host(url)).is_insecure
 
     async def send(
-        self, method: str, url: httpx.URL, headers: dict[str, str], form: dict[str, str] | None = None
+        self,
+        method: str,
+        url: httpx.URL,
+        headers: dict[str, str],
+        form: dict[str, str] | None = None,
+        content: bytes | AsyncIterable[bytes] | None = None,
     ) -> httpx.Response:
         """The caller closes the response. Redirects are not followed."""
         host = await self._host(url)
@@ -71,6 +76,7 @@ class Hosts:
                 url.copy_with(host=address, userinfo=b""),
                 headers={"Host": url.netloc.decode(), "Accept-Encoding": "identity", **headers},
                 data=form,
+                content=content,
                 extensions={"sni_hostname": url.host} if host.addresses else {},
             )
             return await host.client.send(request, stream=True)

@@ -13,9 +13,10 @@ from agentenv.model import Context
 DOCUMENT_BYTES_MAX = 8 << 20
 LAYERS_MAX = 250  # Docker stops near 127, and a stack at 255.
 INDEX_DEPTH_MAX = 4
+IMAGE_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 MANIFEST_TYPES = (
     "application/vnd.oci.image.index.v1+json",
-    "application/vnd.oci.image.manifest.v1+json",
+    IMAGE_MANIFEST,
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 )
@@ -117,10 +118,10 @@ async def load(source: Source, content: bytes) -> Image:
     for _ in range(INDEX_DEPTH_MAX):
         manifest = decode(content, Manifest, "the image's manifest")
         if manifest.manifests is not None:
-            content = await _checked(source, _for_our_platform(manifest.manifests))
+            content = await checked(source, _for_our_platform(manifest.manifests))
         elif manifest.config:
             blobs = [(each.digest, each.size) for each in manifest.layers or ()]
-            return image_of(digest_of(content), await _checked(source, manifest.config), blobs)
+            return image_of(digest_of(content), await checked(source, manifest.config), blobs)
         else:
             raise Invalid("the manifest names no config; if it has Docker's old schema 1, push the image anew")
     raise Invalid(f"the image's indexes are nested more than {INDEX_DEPTH_MAX} deep")
@@ -139,7 +140,7 @@ def image_of(digest: str, config_json: bytes, blobs: list[tuple[str, int]]) -> I
     return Image(digest, layers, _context(config.config or {}))
 
 
-async def _checked(source: Source, descriptor: Descriptor) -> bytes:
+async def checked(source: Source, descriptor: Descriptor) -> bytes:
     content = await source.document(descriptor)
     if digest_of(content) != descriptor.digest:
         raise Invalid(f"the content of {descriptor.digest} does not match that digest")

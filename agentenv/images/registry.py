@@ -14,7 +14,7 @@ import httpx
 import msgspec
 import trio
 
-from agentenv.errors import AgentEnvError, Invalid, Unavailable
+from agentenv.errors import AgentEnvError, Forbidden, Invalid, Unavailable
 from agentenv.images import oci
 from agentenv.images.credentials import IDENTITY_TOKEN, Credentials, stored_for
 from agentenv.images.hosts import Hosts
@@ -38,7 +38,11 @@ class _Refused(Invalid):
     pass
 
 
-class _WrongMethod(_Refused):
+class WrongMethod(_Refused):
+    pass
+
+
+class Missing(_Refused):
     pass
 
 
@@ -76,7 +80,15 @@ class Documents:
 async def open_image(
     reference: Reference, config: ResolverConfig, credentials: Credentials | None, documents: Documents
 ) -> AsyncIterator[tuple["Repository", oci.Image]]:
-    """Find an image. A caller's credentials go only to the first registry that a short name leads to."""
+    async with open_manifest(reference, config, credentials, documents) as (repository, manifest):
+        yield repository, await oci.load(repository, manifest)
+
+
+@asynccontextmanager
+async def open_manifest(
+    reference: Reference, config: ResolverConfig, credentials: Credentials | None, documents: Documents
+) -> AsyncIterator[tuple["Repository", bytes]]:
+    """A caller's credentials go only to the first registry that a short name leads to."""
     failures: list[AgentEnvError] = []
     async with AsyncExitStack() as closing:
         for candidate in reference.candidates(config):
@@ -87,13 +99,15 @@ async def open_image(
             except _Refused as error:  # Not an outage: then another registry's image of that name must not stand in.
                 failures.append(error)
                 continue
-            yield repository, await oci.load(repository, manifest)
+            yield repository, manifest
             return
     raise Invalid("; ".join(map(str, failures)))
 
 
 class Repository:
     """An `oci.Source`."""
+
+    verb, scope = "pull", "pull"  # What errors say that it does, and what its tokens are for.
 
     def __init__(
         self,
@@ -118,7 +132,7 @@ class Repository:
         """The registry is always asked, since it decides who may pull. But a HEAD is free of its rate limit."""
         reference = self.reference
         path, digest = f"manifests/{reference.digest or reference.tag}", ""
-        with suppress(_WrongMethod):
+        with suppress(WrongMethod):
             digest = (await self._headers("HEAD", path, _ACCEPT)).get("Docker-Content-Digest", "")
         content = await self._document(path, digest)
         if reference.digest and oci.digest_of(content) != reference.digest:
@@ -169,20 +183,20 @@ class Repository:
             return False
         return True
 
-    async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def _retrying(self, attempt: Callable[[], Awaitable[T]], seconds: float = 0) -> T:
         for pause in (*RETRY_SECONDS, None):
             try:
-                with trio.fail_after(DOCUMENT_SECONDS_MAX):
+                with trio.fail_after(seconds or DOCUMENT_SECONDS_MAX):
                     return await attempt()
             except (httpx.TransportError, trio.TooSlowError) as error:
                 failure = _Passing(_cause(error))
             except httpx.InvalidURL:
-                raise Invalid(f"cannot pull {self.reference}: the registry names a malformed URL") from None
+                raise Invalid(f"cannot {self.verb} {self.reference}: the registry names a malformed URL") from None
             except _Passing as error:
                 failure = error
             if pause:
                 await trio.sleep(max(pause, failure.wait_seconds))
-        raise Unavailable(f"cannot pull {self.reference}: {failure}")
+        raise Unavailable(f"cannot {self.verb} {self.reference}: {failure}")
 
     async def _headers(self, method: str, path: str, headers: dict[str, str]) -> httpx.Headers:
         async with aclosing(await self._retrying(partial(self._request, method, path, headers))) as response:
@@ -197,20 +211,23 @@ class Repository:
         self._documents.put(prefix + oci.digest_of(content), content)
         return content
 
-    async def _request(self, method: str, path: str, headers: dict[str, str]) -> httpx.Response:
-        response, url = await self._follow(method, path, headers)
+    async def _request(
+        self, method: str, path: str, headers: dict[str, str], body: bytes | None = None
+    ) -> httpx.Response:
+        response, url = await self._follow(method, path, headers, body)
         if response.status_code == 401:  # Also when a token has expired.
             await response.aclose()
             await self._authorize(url, response.headers.get("WWW-Authenticate", ""))
-            response, _ = await self._follow(method, path, headers)
+            response, _ = await self._follow(method, path, headers, body)
         return await self._successful(response)
 
-    async def _follow(self, method: str, path: str, headers: dict[str, str]) -> tuple[httpx.Response, httpx.URL]:
+    async def _follow(
+        self, method: str, path: str, headers: dict[str, str], body: bytes | None
+    ) -> tuple[httpx.Response, httpx.URL]:
         url = self._base.join(path)
         for _ in range(REDIRECTS_MAX):
-            authorization = self._authorizations.get(_site(url), {})
             try:
-                response = await self._hosts.send(method, url, headers | authorization)
+                response = await self._hosts.send(method, url, headers | self._authorization(url), content=body)
             except httpx.ConnectError:
                 if self._has_answered or url.scheme == "http" or not await self._hosts.allows_plain_http(url):
                     raise
@@ -222,7 +239,19 @@ class Repository:
                 return response, url
             await response.aclose()
             url = url.join(response.headers["Location"])
-        raise Invalid(f"cannot pull {self.reference}: over {REDIRECTS_MAX} redirects")
+            if method not in ("GET", "HEAD"):
+                self._check_writes_to(url)
+        raise Invalid(f"cannot {self.verb} {self.reference}: over {REDIRECTS_MAX} redirects")
+
+    def _check_writes_to(self, url: httpx.URL) -> None:
+        if url.netloc != self._base.netloc:
+            raise Forbidden(f"cannot {self.verb} {self.reference}: the registry sends the upload to another host")
+
+    def _authorization(self, url: httpx.URL) -> dict[str, str]:
+        return self._authorizations.get(_site(url), {})
+
+    async def _login(self) -> Credentials | None:
+        return self._credentials or await stored_for(self.reference.registry, self._config.docker_config)
 
     async def _authorize(self, url: httpx.URL, challenge: str) -> None:
         """A registry that another has redirected to, as vanity names do, is used anonymously."""
@@ -230,8 +259,8 @@ class Repository:
         fields = {name.lower(): quoted or bare for name, quoted, bare in pairs}
         credentials = None
         if _site(url) == _site(self._base):
-            credentials = self._credentials or await stored_for(self.reference.registry, self._config.docker_config)
-            fields["scope"] = f"repository:{self.reference.repository}:pull"
+            credentials = await self._login()
+            fields["scope"] = f"repository:{self.reference.repository}:{self.scope}"
         if challenge.lower().startswith("bearer") and "realm" in fields:
             self._authorizations[_site(url)] = {"Authorization": f"Bearer {await self._token(fields, credentials)}"}
         elif credentials:
@@ -248,7 +277,7 @@ class Repository:
             response = await self._hosts.send("GET", realm.copy_merge_params(wanted), headers)
         reply = oci.decode(await _body(await self._successful(response)), _Token, "the registry's token")
         if not re.fullmatch("[!-~]+", token := reply.token or reply.access_token):
-            raise _Refused(f"cannot pull {self.reference}: the registry gave no token")
+            raise _Refused(f"cannot {self.verb} {self.reference}: the registry gave no token")
         return token
 
     async def _successful(self, response: httpx.Response) -> httpx.Response:
@@ -260,10 +289,12 @@ class Repository:
             seconds = min(int(after), RETRY_AFTER_SECONDS_MAX) if re.fullmatch("[0-9]{1,9}", after) else 0
             raise _Passing("the registry's rate limit is reached" if status == 429 else "the registry fails", seconds)
         if status in (401, 403):
-            raise _Refused(f"cannot pull {self.reference}: access is denied; check the name and the credentials")
+            raise _Refused(f"cannot {self.verb} {self.reference}: access is denied; check the name and the credentials")
         if status == 405:
-            raise _WrongMethod(f"cannot pull {self.reference}: the registry does not allow that request")
-        raise _Refused(f"cannot pull {self.reference}: the image, or a part of it, was not found")
+            raise WrongMethod(f"cannot {self.verb} {self.reference}: the registry does not allow that request")
+        if status != 404 and self.verb == "push":
+            raise _Refused(f"cannot push {self.reference}: the registry refuses it; it must take OCI artifacts")
+        raise Missing(f"cannot {self.verb} {self.reference}: the image, or a part of it, was not found")
 
 
 def _site(url: httpx.URL) -> tuple[str, bytes]:

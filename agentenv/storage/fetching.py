@@ -81,7 +81,23 @@ class Prefetch(Message, frozen=True, tag=True):
     chunks: tuple[tuple[Count, Count], ...]
 
 
-Request = Measure | Load | ReadStored | Prefetch
+class Meet(Message, frozen=True, tag=True):
+    """Serve these peers and fetch through them, until no such request has come for a while."""
+
+    listen_addr: str
+    peers: tuple[str, ...]
+    secret: bytes
+    repository: str | None  # Its directory, or None for the object store.
+    timeout_seconds: float
+
+    def __repr__(self) -> str:
+        return f"Meet({self.listen_addr})"
+
+    def place(self, key: str) -> InFile | InStore:
+        return InFile(f"{self.repository}/{key}") if self.repository else InStore(key)
+
+
+Request = Measure | Load | ReadStored | Prefetch | Meet
 
 
 def sources_path(home: Path) -> Path:

@@ -7,26 +7,29 @@ object, or the node waits until the collection is over and looks again.
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
 
-from agentenv.model import Snapshot, Template, new_id
+from agentenv.model import Template, new_id
+from agentenv.storage import kits
 from agentenv.storage.objects import Listed
-from agentenv.storage.repository import Address, Custody, Repository, snapshot_key
+from agentenv.storage.repository import Address, Custody, Repository
 
 DELETING_SECONDS_MAX = 120  # What is left waits for the next collection.
 CONDEMNED_SECONDS = 1200  # Then its collector has died. The difference allows for slow requests and wrong clocks.
+COLLECTION_POLL_SECONDS = 0.5
 SCRATCH_SECONDS = 24 * 3600
 
-_COLLECTED = ("sandboxes", "snapshots", "traces", "addresses", "layers", "blobs")  # Names go before what they name.
-_KEPT = ("templates", "kits")
+# Names go before what they name.
+_COLLECTED = ("sandboxes", "snapshots", "traces", "digests", "addresses", "layers", "blobs", "chunks")
 
 
 class Holding(msgspec.Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     at: float
-    names: frozenset[str]  # Ids of layers, snapshots and sandboxes, and digests.
+    names: frozenset[str]  # Ids of layers, snapshots, sandboxes and kits, and digests.
 
 
 class Amount(msgspec.Struct, frozen=True):
@@ -40,6 +43,16 @@ class Report(msgspec.Struct, frozen=True):
     nodes: dict[str, float]  # When each last changed what it holds.
 
 
+def hold_at_start(repository: Repository, node_id: str, name: str) -> None:
+    """Add to what a node holds before its actors run. If the thing exists after this, it stays."""
+    key = f"nodes/{node_id}.json"
+    names = held.names if (held := repository.read(key, Holding)) else frozenset()
+    if name not in names:
+        repository.write(key, Holding(at=time.time(), names=names | {name}))
+    while name in condemned(repository):
+        time.sleep(COLLECTION_POLL_SECONDS)
+
+
 def condemned(repository: Repository) -> set[str]:
     lists = (each.record for each in repository.read_all("condemned", Holding, {}).values())
     return {name for each in lists if each.at > time.time() - CONDEMNED_SECONDS for name in each.names}
@@ -48,7 +61,9 @@ def condemned(repository: Repository) -> set[str]:
 def collect(repository: Repository, *, dry_run: bool) -> Report:
     objects = repository.objects
     listed = {key: each for folder in _COLLECTED for key, each in objects.list(folder).items()}
-    usage = _amounts(listed | {key: each for folder in _KEPT for key, each in objects.list(folder).items()})
+    stored_kits = kits.stored(repository)
+    usage = _amounts(listed | stored_kits | objects.list("templates"))
+    listed |= {key: each for key, each in stored_kits.items() if not kits.is_new(each)}
     marked = _mark(repository)
     garbage = {key: each for key, each in listed.items() if _name(key) not in marked}
     if not dry_run:
@@ -57,6 +72,18 @@ def collect(repository: Repository, *, dry_run: bool) -> Report:
             if each.modified < time.time() - SCRATCH_SECONDS:
                 objects.delete(key)
     return Report(usage, _amounts(garbage), {_name(key): each.modified for key, each in objects.list("nodes").items()})
+
+
+def collect_own(repository: Repository, in_use: Callable[[], set[str]], *, dry_run: bool) -> Report:
+    """A repository that is not shared has no garbage but kits: the sweeper takes the rest as it is freed."""
+    listed = {
+        key: each for folder in (*_COLLECTED, "templates") for key, each in repository.objects.list(folder).items()
+    }
+    stored_kits, needed = kits.stored(repository), in_use()
+    garbage = {key: each for key, each in stored_kits.items() if not kits.is_new(each) and _name(key) not in needed}
+    for key in () if dry_run else garbage:
+        kits.delete(repository, _name(key))
+    return Report(_amounts(listed | stored_kits), _amounts(garbage), {})
 
 
 def _delete(repository: Repository, keys: list[str]) -> list[str]:
@@ -69,7 +96,10 @@ def _delete(repository: Repository, keys: list[str]) -> list[str]:
         marked = _mark(repository)
         for key in keys:
             if time.time() < deadline and _name(key) not in marked:
-                repository.objects.delete(key)
+                if key.startswith("kits/"):
+                    kits.delete(repository, _name(key))
+                else:
+                    repository.objects.delete(key)
                 deleted.append(key)
     finally:
         repository.objects.delete(notice)
@@ -86,9 +116,9 @@ def _mark(repository: Repository) -> set[str]:
             snapshots.append(offer.snapshot)
     templates = repository.read_all("templates", Template, {}).values()
     for name in {name for each in templates for name in each.record.tags.values()}:
-        if snapshot := repository.read(snapshot_key(name), Snapshot):
+        if snapshot := repository.get_snapshot(name):
             snapshots.append(snapshot)
-    marked.update(name for snapshot in snapshots for name in (snapshot.id, *snapshot.layers))
+    marked.update(name for snapshot in snapshots for name in (snapshot.id, snapshot.kit, *snapshot.layers))
     addresses = repository.read_all("addresses", Address, {})
     return marked | {each.record.name for key, each in addresses.items() if _name(key) in marked}
 
@@ -98,8 +128,10 @@ def _name(key: str) -> str:
 
 
 def _amounts(listed: dict[str, Listed]) -> dict[str, Amount]:
-    counts, sizes = Counter[str](), Counter[str]()
+    counts, sizes, files = Counter[str](), Counter[str](), set()
     for key, each in listed.items():
         counts[folder := key.partition("/")[0]] += 1
-        sizes[folder] += each.size
+        if (file := each.stamp if folder == "layers" else key) not in files:  # Equal layers are one file.
+            sizes[folder] += each.size
+            files.add(file)
     return {folder: Amount(count, sizes[folder]) for folder, count in counts.items()}

@@ -1,13 +1,15 @@
-"""Layers to blobs and back. Every call blocks. All but `pack`, `blob_of` and `is_remote` need the home's daemon.
+"""Layers that are blobs elsewhere. Every call blocks, and those that fetch need the home's daemon.
 
 A layer's path must be in the home's `layers` directory. Its scratch file is `ID.tmp`, so one call at a time for each.
 """
 
 import hashlib
+import io
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,7 +18,7 @@ import numpy as np
 
 from agentenv import errors
 from agentenv.files import creating, sync
-from agentenv.storage import blobs, descriptor, fetching, files, layers, lsmt, memory, zfile
+from agentenv.storage import blobs, descriptor, fetching, files, layers, lsmt, memory
 from agentenv.storage.cache import CHUNK_BYTES
 from agentenv.storage.descriptor import RemoteData, home_of
 from agentenv.storage.fetching import STORED_READ_BYTES_MAX, Blob
@@ -28,24 +30,16 @@ DOWNLOADS_AT_ONCE = 4
 PREFETCH_CHUNKS_MAX = 1 << 16
 
 
-def pack(layer: Path, target: Path) -> tuple[str, int]:
-    """Compress a layer's live data into a blob, and return its digest and size. It is not synced.
-
-    The bytes depend only on what the layer maps, and on the version of zstd.
-    """
+def content_of(layer: Path) -> Generator[bytes | memoryview, None, None]:
+    """An LSMT file of a layer's live data, which depends only on what the layer maps. Its buffers are reused."""
     trailer = layers.read_trailer(layer)
-    with layers.open_layers([layer]) as opened, files.reporting_full_disk(f"the blob of layer {layer.name}"):
+    with layers.open_layers([layer]) as opened:
         index = opened[0].index
         header = lsmt.Header(lsmt.IS_HEADER | lsmt.IS_DATA | lsmt.IS_SEALED, trailer.virtual_bytes, tag=trailer.tag)
-
-        def content() -> Iterator[bytes | memoryview]:
-            yield lsmt.encode_header(header)
-            yield from layers.read_extents(opened, index)
-            data_end = HEADER_BYTES + index.stored_sectors() * SECTOR_BYTES
-            yield lsmt.encode_ending(index.compacted(), header.virtual_bytes, data_end, header.tag)
-
-        with creating(target) as scratch, scratch.open("wb") as output:
-            return _write(zfile.encode(content()), output), output.tell()
+        yield lsmt.encode_header(header)
+        yield from layers.read_extents(opened, index)
+        data_end = HEADER_BYTES + index.stored_sectors() * SECTOR_BYTES
+        yield lsmt.encode_ending(index.compacted(), header.virtual_bytes, data_end, header.tag)
 
 
 def link(blob: Blob, layer: Path) -> None:
@@ -93,6 +87,16 @@ def download_blob(home: Path, blob: Blob, output: BinaryIO) -> None:
         rounds = (offsets[first : first + DOWNLOADS_AT_ONCE] for first in range(0, len(offsets), DOWNLOADS_AT_ONCE))
         if _write((piece for each in rounds for piece in threads.map(read, each)), output) != blob.digest:
             raise errors.Damaged(f"blob {blob.digest} does not match its digest")
+
+
+def read_state(home: Path, blob: Blob) -> bytes:
+    """A blob that is no layer. It comes by way of the cache, and so of peers."""
+    with suppress(errors.Damaged):
+        RemoteData(home, blob).read_into(buffer := memoryview(bytearray(blob.size)), 0)
+        if f"sha256:{hashlib.sha256(buffer).hexdigest()}" == blob.digest:
+            return bytes(buffer)
+    download_blob(home, blob, stored := io.BytesIO())  # It has no CRCs, so the cache may have kept a bad copy.
+    return stored.getvalue()
 
 
 def download(layer: Path) -> None:

@@ -5,24 +5,35 @@ leaves half done is named by nothing. docs/repository.md lists the keys.
 """
 
 import hashlib
-import subprocess
-import tempfile
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from agentenv import files
-from agentenv.errors import AgentEnvError, Busy, Damaged, Invalid, NotFound
+from agentenv.errors import Busy, Damaged, Invalid
 from agentenv.model import LayerId, Sandbox, Snapshot, Template, new_id
-from agentenv.storage import layers, remote
+from agentenv.storage import remote
+from agentenv.storage.descriptor import home_of
 from agentenv.storage.fetching import Blob, InRegistry
 from agentenv.storage.objects import Directory, Objects
+from agentenv.storage.packing import Packed
 
 SWAPS_MAX = 20
+IDENTITY_KEY = "repository.json"
+
+# What `snapshot.json` has of a snapshot. The rest is how to launch its VM, and is in `launch.json`.
+_CONTENT_FIELDS = {"id", "parent", "created_at", "context", "disk", "drives", "memory", "device_state"}
+_SPLIT_VERSION = 2  # Of a `snapshot.json` that has a `launch.json`. Version 1 holds both.
 
 T = TypeVar("T")
+
+
+class Identity(msgspec.Struct, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    id: str
 
 
 class Address(msgspec.Struct, frozen=True, kw_only=True):
@@ -66,10 +77,10 @@ class Repository:
 
     def read(self, key: str, kind: type[T]) -> T | None:
         stored = self.objects.get(key)
-        return _decode(key, stored.content, kind) if stored else None
+        return decode(key, stored.content, kind) if stored else None
 
     def write(self, key: str, record: msgspec.Struct) -> None:
-        self.objects.put(key, _encode(record))
+        self.objects.put(key, encode(record))
 
     def read_all(self, folder: str, kind: type[T], known: dict[str, Known[T]]) -> dict[str, Known[T]]:
         """By key. Only what differs from `known` is read again."""
@@ -78,8 +89,22 @@ class Repository:
             if key in known and known[key].stamp == listed.stamp:
                 found[key] = known[key]
             elif key.endswith(".json") and (stored := self.objects.get(key)):
-                found[key] = Known(listed.stamp, stored.version, _decode(key, stored.content, kind))
+                found[key] = Known(listed.stamp, stored.version, decode(key, stored.content, kind))
         return found
+
+    def identify(self) -> str:
+        """Name the repository if it has no name yet. From now on its disappearing is an outage, not a deletion."""
+        identity, content = self.read_or_create(IDENTITY_KEY, Identity(id=new_id()))
+        self.objects.anchor(IDENTITY_KEY, content)
+        return identity.id
+
+    def read_or_create(self, key: str, record: T) -> tuple[T, bytes]:
+        """The record of whichever node was first, and its stored form."""
+        if not (stored := self.objects.get(key)):
+            self.objects.swap(key, encode(record), None)
+        if not (stored := stored or self.objects.get(key)):
+            raise Damaged(f"the repository does not keep {key}")
+        return decode(key, stored.content, type(record)), stored.content
 
     def check_conditional_writes(self) -> None:
         """Some stores accept the conditions and ignore them. Two nodes could then resume the same pause."""
@@ -107,51 +132,61 @@ class Repository:
         objects.upload(f"layers/{source.name}", source)
         return True
 
-    def put_packed(self, layer: LayerId, address: Address, packed: Path) -> None:
-        if not address.registry and not self.objects.exists(f"blobs/{address.name}"):
-            self.objects.upload(f"blobs/{address.name}", packed)
+    def put_packed(self, layer: LayerId, packed: Packed) -> None:
+        address = Address(digest=packed.digest, size=packed.size, is_layer=packed.is_layer)
+        if not self.objects.exists(key := f"blobs/{packed.name}"):
+            if packed.copy:
+                self.objects.upload(key, packed.copy)
+            else:
+                with closing(packed.pieces()) as pieces:
+                    self.objects.upload_pieces(key, pieces, packed.size)
+        self.objects.put(f"chunks/{packed.name}", packed.chunk_digests)
         self.write(f"addresses/{layer}.json", address)
+
+    def refer_to_registry(self, source: Path) -> bool:
+        """Publish only the layer's address, if a registry has it."""
+        if not ((blob := remote.blob_of(source)) and isinstance(blob.place, InRegistry)):
+            return False
+        self.write(f"addresses/{source.name}.json", Address(digest=blob.digest, size=blob.size, registry=blob.place))
+        return True
 
     def get_layer(self, target: Path) -> None:
         """Of a packed layer only the index is fetched."""
-        address = self.read(f"addresses/{target.name}.json", Address)
-        if address and address.is_layer:
-            place = address.registry or self.objects.place(f"blobs/{address.name}")
-            remote.link(Blob(place, address.digest, address.size), target)
-            return files.sync(target)
-        key = f"blobs/{address.name}" if address else f"layers/{target.name}"
-        if not self.objects.exists(key):
+        address, key = self.read(f"addresses/{target.name}.json", Address), f"layers/{target.name}"
+        if not address and not self.objects.exists(key):
             raise Damaged(f"layer {target.name} is neither on this node nor in the repository")
+        if address and address.is_layer:
+            remote.link(self._blob(address), target)
+            return files.sync(target)
         with files.creating(target) as scratch:
-            self.objects.download(key, scratch)
-            if address and _digest(scratch) != address.digest:
-                raise Damaged(f"{key} in the repository does not match its digest")
+            if address:
+                scratch.write_bytes(remote.read_state(home_of(target), self._blob(address)))
+            else:
+                self.objects.download(key, scratch)
             return files.sync(scratch)
 
-    # Kits. A directory has them unpacked, and they run from there.
+    def _blob(self, address: Address) -> Blob:
+        return Blob(address.registry or self.objects.place(f"blobs/{address.name}"), address.digest, address.size)
 
-    def put_kit(self, recipe: str, kit: str) -> None:
-        """The first for a recipe is the one that every node of that release uses."""
-        with tempfile.NamedTemporaryFile(dir=self.kits) as archive:
-            _tar("--create", "--file", archive.name, "--directory", self.kits / kit, ".")
-            self.objects.upload(f"kits/{kit}.tar.zst", Path(archive.name))
-        self.objects.swap(f"kits/for-{recipe}", kit.encode(), None)
+    # Snapshots
 
-    def kit_for(self, recipe: str) -> str | None:
-        stored = self.objects.get(f"kits/for-{recipe}")
-        return stored.content.decode() if stored else None
+    def put_snapshot(self, snapshot: Snapshot) -> None:
+        fields = msgspec.to_builtins(snapshot)
+        content = {name: value for name, value in fields.items() if name in _CONTENT_FIELDS}
+        launch = {name: value for name, value in fields.items() if name not in _CONTENT_FIELDS}
+        self.objects.put(_launch_key(snapshot.id), encode(launch))
+        self.objects.put(snapshot_key(snapshot.id), encode({"version": _SPLIT_VERSION} | content))
 
-    def get_kit(self, kit: str) -> None:
-        if (self.kits / kit).is_dir():
-            return
-        if not self.objects.exists(key := f"kits/{kit}.tar.zst"):
-            raise NotFound(f"the kit {kit} is missing from the repository")
-        with files.creating(self.kits / kit) as scratch:
-            scratch.mkdir()
-            self.objects.download(key, archive := scratch / "archive")
-            _tar("--extract", "--file", archive, "--directory", scratch)
-            archive.unlink()
-            subprocess.run(["sync", "--file-system", scratch], check=True)
+    def get_snapshot(self, snapshot_id: str) -> Snapshot | None:
+        fields = self.read(snapshot_key(snapshot_id), dict[str, Any])
+        if fields and fields.get("version") == _SPLIT_VERSION:
+            launch = self.read(_launch_key(snapshot_id), dict[str, Any])
+            fields = None if launch is None else fields | launch
+        return None if fields is None else decode(snapshot_key(snapshot_id), msgspec.json.encode(fields), Snapshot)
+
+    def delete_snapshot(self, snapshot_id: str) -> None:
+        for key in (snapshot_key(snapshot_id), _launch_key(snapshot_id)):
+            self.objects.delete(key)
 
     # Templates. Only the catalog calls these, one at a time.
 
@@ -162,10 +197,10 @@ class Repository:
             self._keys = {each.record.id: key for key, each in self._templates.items()}
             templates = {each.record.id: each.record for each in self._templates.values() if each.record.tags}
             named = {snapshot for template in templates.values() for snapshot in template.tags.values()}
-            found = {name: known.get(name) or self.read(snapshot_key(name), Snapshot) for name in named}
+            found = {name: known.get(name) or self.get_snapshot(name) for name in named}
             if not (missing := [name for name, snapshot in found.items() if not snapshot]):
                 return templates, {name: snapshot for name, snapshot in found.items() if snapshot}
-        raise Damaged(f"the repository lacks {snapshot_key(missing[0])}, which a template names")
+        raise Damaged(f"the repository lacks {snapshot_key(missing[0])} or its launch.json, which a template names")
 
     def put_template(self, template: Template) -> None:
         """With no tags it is deleted. Raises Changed unless it is as `load` last saw it."""
@@ -175,7 +210,7 @@ class Repository:
         if not self.shared:
             self._keys[template.id] = key
             return self.write(key, template) if template.tags else self.objects.delete(key)
-        known, content = self._templates.get(key), _encode(template)
+        known, content = self._templates.get(key), encode(template)
         if not self.objects.swap(key, content, known.version if known else None):
             stored = self.objects.get(key)
             if not stored or stored.content != content:
@@ -191,10 +226,10 @@ class Repository:
         key = custody_key(sandbox_id)
         for _ in range(SWAPS_MAX):
             stored = self.objects.get(key)
-            old = _decode(key, stored.content, Custody) if stored else None
+            old = decode(key, stored.content, Custody) if stored else None
             if (new := change(old)) is None:
                 return old
-            if self.objects.swap(key, _encode(new), stored.version if stored else None):
+            if self.objects.swap(key, encode(new), stored.version if stored else None):
                 return new
         raise Changed(f"other nodes keep taking sandbox {sandbox_id!r}; retry")
 
@@ -207,35 +242,15 @@ def custody_key(sandbox_id: str) -> str:
     return f"sandboxes/{sandbox_id}.json"
 
 
-def pack(source: Path, target: Path) -> Address:
-    """Make the blob of a layer or a device state, unless a registry has it."""
-    if (blob := remote.blob_of(source)) and isinstance(blob.place, InRegistry):
-        return Address(digest=blob.digest, size=blob.size, registry=blob.place)
-    try:
-        layers.read_trailer(source)
-    except Damaged:
-        files.link_or_copy(source, target)
-        return Address(digest=_digest(target), size=target.stat().st_size, is_layer=False)
-    digest, size = remote.pack(source, target)
-    return Address(digest=digest, size=size)
+def _launch_key(snapshot_id: str) -> str:
+    return f"snapshots/{snapshot_id}/launch.json"
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
-
-
-def _tar(*arguments: str | Path) -> None:
-    done = subprocess.run(["tar", "--zstd", "--numeric-owner", *arguments], capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise AgentEnvError(f"cannot pack or unpack a kit: {done.stderr[-500:]}")
-
-
-def _encode(record: msgspec.Struct) -> bytes:
+def encode(record: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(record)) + b"\n"
 
 
-def _decode(key: str, content: bytes, kind: type[T]) -> T:
+def decode(key: str, content: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(content, type=kind)
     except msgspec.DecodeError as error:

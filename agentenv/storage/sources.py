@@ -75,6 +75,8 @@ def _read_file(place: InFile, offset: int, size: int) -> bytes:
         with opened(place.path) as fd:
             return os.pread(fd, size, place.offset + offset)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        if Path(place.path).parent.name == "blobs" and not Path(place.path).parent.exists():
+            raise errors.Unavailable(f"the repository that has {place.path} is not mounted") from None
         raise errors.Damaged(f"there is no file {place.path}") from None
     except OSError as error:
         raise errors.Unavailable(f"cannot read {place.path}: {error.strerror}") from None

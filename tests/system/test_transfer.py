@@ -1,4 +1,4 @@
-"""Snapshots as files, and images that need no conversion."""
+"""Snapshots in files and registries, and images that need no conversion."""
 
 import hashlib
 import io
@@ -15,9 +15,10 @@ from e2b import Sandbox
 from agentenv.actors.transfer import EXPORTS_AT_ONCE, IMPORTS_AT_ONCE
 from agentenv.storage import descriptor, layers, lsmt, remote
 from agentenv.storage.fetching import Blob, InFile
+from agentenv.storage.packing import pack
 from tests.layer_formats import SAMPLES, needs_samples
-from tests.registry import running_registry
-from tests.running_server import running_server
+from tests.registry import HTPASSWD, LOGIN, busybox_image, running_registry
+from tests.running_server import eventually, running_server
 from tests.shared_repository import NO_POOLS, at
 from tests.teams import new_team
 
@@ -89,8 +90,15 @@ def test_a_bad_file_is_refused_with_its_cause(server, exported):
 
 
 @pytest.fixture(scope="module")
-def small_server():
-    with running_server(f"{NO_POOLS}[image]\nmax_size_gb = 0.001\n") as server:
+def docker_file(tmp_path_factory):
+    return tmp_path_factory.mktemp("docker") / "config.json"
+
+
+@pytest.fixture(scope="module")
+def small_server(docker_file):
+    docker_file.write_text("{}")
+    config = f'[image]\nmax_size_gb = 0.001\nresolver.docker_config = "{docker_file}"\n'
+    with running_server(NO_POOLS + config) as server:
         yield server
 
 
@@ -99,7 +107,7 @@ def archive_of_zeros(directory, extents, depth=1):
     with layers.LayerWriter(directory / "layer", 1 << 30) as writer:
         numbers = np.arange(extents) * 2
         writer.seal(lsmt.Index.of_blocks(numbers, np.full(extents, lsmt.ZEROS)))
-    remote.pack(directory / "layer", directory / "blob")
+    pack(directory / "layer", directory / "blob")
     machine = {"cpus": 1, "memory_mib": 128, "disk_mib": 1024}
     manifest = {"id": "", "created_at": 0, "kit": "", "accelerator": "tcg", "machine": machine, "context": {}}
     disk = [str(number) for number in range(depth)]
@@ -137,6 +145,65 @@ def test_an_abandoned_export_gives_up_its_turn(small_server):
     for _ in range(EXPORTS_AT_ONCE + 1):
         with small_server.http.stream("GET", "/snapshots/base/export", timeout=300) as reply:
             assert next(reply.iter_bytes()).startswith(b"snapshot.json")
+
+
+def test_a_snapshot_goes_through_a_registry_with_its_memory(server, exported):
+    server.http.post(
+        "/admin/snapshots/import", params={"name": "out"}, content=exported, timeout=300
+    ).raise_for_status()
+    with running_registry() as registry:
+        image = f"{registry.host}/snapshots/one:v1"
+        pushed = server.http.post("/snapshots/out/push", json={"image": image}, timeout=300).raise_for_status().json()
+        server.http.delete("/templates/out").raise_for_status()
+        body = {"image": f"{image}@{pushed['digest']}", "name": "in"}
+        server.http.post("/admin/snapshots/pull", json=body, timeout=300).raise_for_status()
+    with Sandbox.create("in", request_timeout=300, **at(server)) as sandbox:
+        assert sandbox.commands.run(RECALL).stdout == "disk\nmemory\nenv\n"
+    server.http.delete("/templates/in")
+
+
+def test_a_push_needs_the_callers_own_login_and_a_pull_takes_only_a_snapshots_data(small_server, docker_file, tmp_path):
+    def refusal(path, **body):
+        reply = http.post(path, json=body)
+        assert reply.status_code == 400, reply.text
+        return reply.text
+
+    http, login = small_server.http, {"username": LOGIN.username, "password": LOGIN.password}
+    foreign = archive_of_zeros(tmp_path, 1)
+    http.post("/snapshots/import", params={"name": "tiny"}, content=foreign).raise_for_status()
+    (tmp_path / "htpasswd").write_text(HTPASSWD)
+    with running_registry(auth={"htpasswd": {"realm": "r", "path": str(tmp_path / "htpasswd")}}) as registry:
+        docker_file.write_text(json.dumps({"auths": {registry.host: login}}))
+        image = f"{registry.host}/tiny"
+        assert "access is denied" in refusal("/snapshots/tiny/push", image=image)
+        assert "name a registry" in refusal("/snapshots/tiny/push", image="tiny")
+        for _ in range(2):
+            http.post("/snapshots/tiny/push", json={"image": image, "credentials": login}).raise_for_status()
+        assert registry.log.count('"PUT /v2/tiny/blobs/') == 2  # The config and the layer, once.
+        http.post("/snapshots/pull", json={"image": image, "name": "pulled"}).raise_for_status()
+        (_, manifest), blob = members(http.get("/snapshots/pulled/export").content)
+        assert (blob, json.loads(manifest)["kit"] != "") == (members(foreign)[1], True)
+
+        other = registry.push(busybox_image(), "busybox", f"--dest-creds={LOGIN.username}:{LOGIN.password}")
+        assert "no exported snapshot" in refusal("/snapshots/pull", image=other, name="bad", credentials=login)
+        (stored,) = registry.directory.glob(f"**/blobs/sha256/*/{blob[0].removeprefix('sha256/')}/data")
+        stored.write_bytes(blob[1][::-1])
+        assert "does not match its digest" in refusal("/snapshots/pull", image=image, name="bad", credentials=login)
+
+
+def test_equal_imports_become_one_file_at_a_collection(small_server, tmp_path):
+    http, content = small_server.http, archive_of_zeros(tmp_path, 7)
+    paths = []
+    for name in ("twin-a", "twin-b"):
+        http.post("/snapshots/import", params={"name": name}, content=content).raise_for_status()
+        (layer,) = json.loads(members(http.get(f"/snapshots/{name}/export").content)[0][1])["disk"]
+        paths.append(small_server.home / "snapshot-store/layers" / layer)
+    assert not paths[0].samefile(paths[1])
+    http.post("/admin/repository/gc").raise_for_status()
+    assert paths[0].samefile(paths[1])
+    http.delete("/templates/twin-a").raise_for_status()
+    eventually(lambda: not list(small_server.home.glob(f"snapshot-store/*/{paths[0].name}*")))
+    assert members(http.get("/snapshots/twin-b/export").content)[1] == members(content)[1]
 
 
 @needs_samples

@@ -1,6 +1,7 @@
 """Volumes, through E2B's SDK and in real guests."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -172,6 +173,16 @@ def test_a_fork_and_a_pause_in_the_middle_of_writing_lose_nothing(shared):
         sh(child, finish)
         sh(child, f"cmp /tmp/data /mnt/v/{parent.sandbox_id} && echo from the child > /mnt/v/note")
         assert sh(parent, "cat /mnt/v/note") == volume.read_file("/note") == "from the child\n"
+
+
+def test_appends_from_two_sandboxes_are_all_kept_if_they_take_turns(shared):
+    volume, parent = shared
+    turn = "until mkdir log.lock 2> /dev/null; do :; done; echo $(hostname) $n >> log; rmdir log.lock"
+    (child,) = parent.fork()
+    with child, ThreadPoolExecutor() as threads:
+        list(threads.map(lambda each: sh(each, f"cd /mnt/v; for n in $(seq 10); do {turn}; done"), (parent, child)))
+    expected = [f"{each.sandbox_id} {n}" for each in (parent, child) for n in range(1, 11)]
+    assert sorted(volume.read_file("/log").splitlines()) == sorted(expected)
 
 
 def test_a_mount_that_fails_fails_the_create(node, volume):

@@ -22,10 +22,8 @@ from agentenv.images.settings import ResolverConfig
 from agentenv.model import Context
 from agentenv.vmm.debian import run
 from tests.images_alone import images_alone
-from tests.registry import busybox_image, derived, running_registry, tar_of
+from tests.registry import HTPASSWD, LOGIN, busybox_image, derived, running_registry, tar_of
 
-LOGIN = Credentials("ali", "open sesame")
-HTPASSWD = "ali:$2b$04$KLrnFJ6tp.Pu5DGu9qXoLOrjli3nGK4T6j5yvqILCrz./p.KlFnGO"
 INDEX, MANIFEST = MANIFEST_TYPES[:2]
 
 

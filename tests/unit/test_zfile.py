@@ -10,7 +10,8 @@ import pytest
 import zstandard
 
 from agentenv import errors
-from agentenv.storage import layers, remote, settings, zfile
+from agentenv.storage import layers, settings, zfile
+from agentenv.storage.packing import pack
 from tests.layer_formats import DATA, SAMPLES, in_tar, in_zfile, needs_samples, small_layer, stored_data, unwrapped
 from tests.remote_layers import new_content
 
@@ -110,14 +111,14 @@ def test_packing_keeps_only_live_data_and_takes_little_memory(tmp_path):
         writer.seal(msgspec.structs.replace(tidy.index, source=tidy.index.source + shift))
     tracemalloc.start()
     try:
-        digest, size = remote.pack(tmp_path / "untidy", tmp_path / "blob")
+        made = pack(tmp_path / "untidy", tmp_path / "blob")
         assert tracemalloc.get_traced_memory()[1] < 4 * MIB
     finally:
         tracemalloc.stop()
-    assert remote.pack(tmp_path / "tidy", tmp_path / "again") == (digest, size)
-    blob = (tmp_path / "blob").read_bytes()
-    assert (digest, size) == (f"sha256:{hashlib.sha256(blob).hexdigest()}", len(blob))
-    assert size < 9 * MIB
+    blob, uncopied = (tmp_path / "blob").read_bytes(), pack(tmp_path / "tidy")
+    assert (uncopied.digest, b"".join(uncopied.pieces())) == (made.digest, blob)
+    assert (made.digest, made.size) == (f"sha256:{hashlib.sha256(blob).hexdigest()}", len(blob))
+    assert made.size < 9 * MIB
     assert stored_data(blob) == content
 
 
