@@ -55,9 +55,7 @@ def download():
 
 
 def qemu(program, *arguments):
-    tree = download()
-    libraries = tree / "usr/lib/x86_64-linux-gnu"
-    return [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, tree / "usr/bin" / program, *arguments]
+    return [*debian.program(download(), f"/usr/bin/{program}"), *arguments]
 
 
 def aio(number, *arguments):

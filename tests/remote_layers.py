@@ -27,9 +27,9 @@ _numbers = itertools.count()
 class Node:
     """Has the methods of `Storage`."""
 
-    def __init__(self, home):
+    def __init__(self, home, transport="fuse"):
         self.home = home
-        self._storage = Storage(home)
+        self._storage = Storage(home, transport)
 
     def __getattr__(self, name):
         return lambda *arguments, **keywords: trio.run(partial(getattr(self._storage, name), *arguments, **keywords))
@@ -66,8 +66,8 @@ class Node:
 
 
 @contextmanager
-def running_node(home):
-    node = Node(home)
+def running_node(home, transport="fuse"):
+    node = Node(home, transport)
     node.daemon_pid()
     try:
         yield node

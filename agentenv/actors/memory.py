@@ -19,6 +19,7 @@ class Map(Message["Map", MemoryFile], frozen=True):
     """The asker closes the descriptor."""
 
     stack: Stack
+    whole_file: bool
 
 
 def device_of(stack: Stack) -> str:
@@ -36,15 +37,17 @@ class Memories:
         self._layers.leases.hold(vm, stack)
         self.leases.hold(vm, [device_of(stack)] if stack else [])
 
-    async def open(self, stack: Stack) -> MemoryFile:
-        return await self.leases.owner(device_of(stack)).ask(Map(stack))
+    async def open(self, stack: Stack, *, whole_file: bool = False) -> MemoryFile:
+        """`whole_file` is for a VMM that can map neither a block device nor from an offset."""
+        return await self.leases.owner(device_of(stack)).ask(Map(stack, whole_file))
 
     async def _own(self, device: str, mailbox: Mailbox[Map]) -> None:
         async def handle(message: Map) -> MemoryFile:
             bottom = self._layers.path(message.stack[0])
-            if len(message.stack) == 1 and memory.is_flat(bottom):
+            if not message.whole_file and len(message.stack) == 1 and memory.is_flat(bottom):
                 return MemoryFile(os.open(bottom, os.O_RDONLY), memory.FLAT_OFFSET)
-            await self._storage.create(device, layers.virtual_bytes(bottom), message.stack, writable=False)
+            size_bytes = layers.virtual_bytes(bottom)
+            await self._storage.create(device, size_bytes, message.stack, writable=False, as_file=message.whole_file)
             return MemoryFile(await self._storage.open(device), 0)
 
         await self.leases.serve_while_held(device, mailbox, handle)

@@ -16,7 +16,7 @@ from agentenv import errors
 from agentenv.files import write_durably
 from agentenv.storage import cache, fetching, protocol, remote
 from agentenv.storage.settings import Login, Sources
-from agentenv.tasks import in_thread
+from agentenv.tasks import in_thread, within
 
 REQUEST_SECONDS_MAX = 20
 START_SECONDS_MAX = 120  # On a host that is busy booting, just importing numpy can be slow.
@@ -28,9 +28,9 @@ _IMPORT_ROOT = Path(__file__).parents[2]
 
 
 @contextlib.asynccontextmanager
-async def open_storage(home: Path) -> AsyncIterator["Storage"]:
+async def open_storage(home: Path, transport: protocol.TransportName = "fuse") -> AsyncIterator["Storage"]:
     """Adopt the home's keeper and daemon, or start them. They and their devices outlive this scope."""
-    storage = Storage(home)
+    storage = Storage(home, transport)
     await storage.daemon_pid()
     yield storage
 
@@ -42,7 +42,8 @@ class Storage:
     is cancelled has happened wholly or not at all, and never takes effect after a later one.
     """
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, transport: protocol.TransportName = "fuse") -> None:
+        self.transport = transport  # Of new devices. Each keeps the one that it was made with.
         self._home = home.absolute()
         self._starting = trio.Lock()
         self._writing = trio.Lock()
@@ -61,18 +62,35 @@ class Storage:
         await self._leave_for_fetcher(fetching.login_path(self._home, name), login)
 
     async def create(
-        self, device: str, size_bytes: int, layers: Sequence[str], *, writable: bool, upper_bytes_max: int | None = None
+        self,
+        device: str,
+        size_bytes: int,
+        layers: Sequence[str],
+        *,
+        writable: bool,
+        upper_bytes_max: int | None = None,
+        as_file: bool = False,
     ) -> None:
-        """Make a device on `layers`, bottom first, unless it exists. With no layers it reads as zeros."""
-        await self._ask(protocol.Create(device, size_bytes, tuple(layers), writable, upper_bytes_max), object)
+        """Make a device on `layers`, bottom first, unless it exists. With no layers it reads as zeros.
+
+        `as_file` is for a user that cannot take a block device.
+        """
+        transport = "fuse" if as_file else self.transport
+        await self._ask(
+            protocol.Create(device, size_bytes, tuple(layers), writable, upper_bytes_max, transport), object
+        )
 
     async def open(self, device: str) -> int:
-        """A new descriptor of the device, which the caller closes. Closing never blocks; all other uses can."""
-        location = await self._ask(protocol.Locate(device), protocol.Location)
+        """A new descriptor of the device, which the caller closes. Closing does not wait for I/O; all other uses do.
+
+        Whoever reopens a writable one without O_DIRECT must sync it before a seal.
+        """
+        with within(START_SECONDS_MAX, lambda: errors.Unavailable(f"storage device {device} did not start")):
+            while not (location := await self._ask(protocol.Locate(device), object)):  # noqa: ASYNC110
+                await trio.sleep(RETRY_SECONDS / 2)
+        path, writable = msgspec.structs.astuple(msgspec.convert(location, protocol.Location))
         try:
-            return await trio.to_thread.run_sync(
-                os.open, location.path, os.O_RDWR if location.writable else os.O_RDONLY
-            )
+            return await trio.to_thread.run_sync(os.open, path, os.O_RDWR | os.O_DIRECT if writable else os.O_RDONLY)
         except OSError as error:
             raise errors.Unavailable(f"cannot open storage device {device}: {error.strerror}") from error
 

@@ -12,6 +12,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import assert_never
 
@@ -24,14 +25,39 @@ from agentenv.storage.fuse import FuseTransport
 from agentenv.storage.parking import Parking
 from agentenv.storage.stacks import Stacks
 from agentenv.storage.trace import Recording
+from agentenv.storage.ublk_disks import Disks
+from agentenv.storage.ublk_host import Host
 
 log = logging.getLogger(__name__)
+
+
+class Ublk:
+    """That transport, which starts when a device first needs it. Until then the loop waits in its poller."""
+
+    def __init__(self, host: Host, devices: Devices, parking: Parking, poller: select.epoll) -> None:
+        self._host, self._devices, self._parking, self._poller = host, devices, parking, poller
+        self.disks: Disks | None = None
+        if host.directory.exists():
+            try:
+                self.started()
+            except OSError:
+                log.exception("the ublk devices cannot be recovered")
+
+    def started(self) -> Disks:
+        if not self.disks:
+            self.disks = Disks(self._host, self._devices, self._parking, self._poller)
+            self._poller.register(self.disks, select.EPOLLIN)
+        return self.disks
+
+    def poll(self, seconds: float | None) -> list[tuple[int, int]]:
+        return (self.disks.transport if self.disks else self._poller).poll(seconds)
 
 
 class Control:
     """Carries out the server's requests."""
 
-    def __init__(self, devices: Devices, parking: Parking, keeper: int, root: int) -> None:
+    def __init__(self, devices: Devices, parking: Parking, ublk: Ublk, keeper: int, root: int) -> None:
+        self._ublk = ublk
         self._parking = parking
         self._devices = devices
         self._keeper = keeper
@@ -75,9 +101,7 @@ class Control:
                 device.seal(request.layer)
                 return device.record.layers
             case protocol.Remove():
-                if removed := devices.remove(request.device):
-                    self._parking.abandon(removed.node)
-                return protocol.Removed(self._locate(removed).path if removed and not removed.record.writable else None)
+                return self._remove(request.device)
             case protocol.StartTrace():
                 device = devices.get(request.device)
                 device.recording = device.recording or Recording()
@@ -96,9 +120,23 @@ class Control:
     def _processes(self) -> protocol.Processes:
         return protocol.Processes(os.getpid(), self._keeper if os.getppid() == self._keeper else None)
 
-    def _locate(self, device: Device) -> protocol.Location:
-        holder = self._processes().keeper or os.getpid()
-        return protocol.Location(f"/proc/{holder}/fd/{self._root}/{device.node}", device.record.writable)
+    def _locate(self, device: Device) -> protocol.Location | None:
+        if device.record.transport == "fuse":
+            return protocol.Location(self._fuse_path(device), device.record.writable)
+        path = self._ublk.started().locate(device)
+        return protocol.Location(str(path), device.record.writable) if path else None
+
+    def _remove(self, name: str) -> protocol.Removed:
+        if not (device := self._devices.remove(name)):
+            return protocol.Removed(None)
+        self._parking.abandon(device.node)
+        if self._ublk.disks:
+            self._ublk.disks.withdraw(device)
+        is_cached = device.record.transport == "fuse" and not device.record.writable
+        return protocol.Removed(self._fuse_path(device) if is_cached else None)
+
+    def _fuse_path(self, device: Device) -> str:
+        return f"/proc/{self._processes().keeper or os.getpid()}/fd/{self._root}/{device.node}"
 
 
 class Connection:
@@ -127,23 +165,27 @@ class Connection:
         return select.EPOLLOUT if self._reply else 0
 
 
-def serve(
-    fuse: int, transport: FuseTransport, parking: Parking, listener: socket.socket, control: Control, parent: int
-) -> None:
+def serve(home: Path, keeper_pid: int, parent: int, fuse: int, root: int, listener: socket.socket) -> None:
     """Returns if the keeper, whose pidfd is `parent`, ends."""
+    jobs, parking, poller = queue.SimpleQueue[Callable[[], object]](), Parking(), select.epoll()
+    threading.Thread(target=do_slow_work, args=(jobs,), daemon=True).start()
+    devices = Devices(protocol.devices_directory(home), Stacks(home / "layers", jobs.put, parking.note_gap))
+    transport, ublk = FuseTransport(fuse, devices, parking), Ublk(Host(home), devices, parking, poller)
+    control = Control(devices, parking, ublk, keeper_pid, root)
     listener.setblocking(False)
-    poller = select.epoll()
     for fd in (fuse, parking.fileno(), listener.fileno(), parent):
         poller.register(fd, select.EPOLLIN)
     connections: dict[int, Connection] = {}
     while True:
         if parking.unsent:
             parking.send_due_at_intervals()
-        for fd, events in poller.poll(fetching.RETRY_SECONDS_MIN if parking.unsent else None):
+        for fd, events in ublk.poll(fetching.RETRY_SECONDS_MIN if parking.unsent else None):
             if fd == fuse:
                 transport.serve()
             elif fd == parking.fileno():
                 parking.receive()
+            elif ublk.disks and fd == ublk.disks.fileno():
+                ublk.disks.advance()
             elif fd == parent:
                 return
             elif fd == listener.fileno():
@@ -172,11 +214,11 @@ def main() -> None:
     keeper_pid, fuse, root, listener, _ = map(int, sys.argv[2:])
     control_socket = socket.socket(fileno=listener)
     if (parent := keeper.watch(keeper_pid)) is not None:
-        jobs, parking = queue.SimpleQueue[Callable[[], object]](), Parking()
-        threading.Thread(target=do_slow_work, args=(jobs,), daemon=True).start()
-        devices = Devices(protocol.devices_directory(home), Stacks(home / "layers", jobs.put, parking.note_gap))
-        control = Control(devices, parking, keeper_pid, root)
-        serve(fuse, FuseTransport(fuse, devices, parking), parking, control_socket, control, parent)
+        # In a thread that `exec` ends: the kernel hands on a ublk device only when the thread that served it has.
+        serving = ThreadPoolExecutor(1).submit(serve, home, keeper_pid, parent, fuse, root, control_socket)
+        if error := serving.exception():
+            log.error("the loop has failed", exc_info=error)
+            os._exit(1)  # Without waiting for threads that wait for the loop.
     log.error("the keeper has been killed; taking its place")
     os.execv(sys.executable, [sys.executable, "-m", keeper.__name__, str(home), *sys.argv[3:]])
 

@@ -33,6 +33,7 @@ class Record(msgspec.Struct, frozen=True):
     upper_bytes_max: int | None
     generation: int = 0  # The number of seals so far.
     version: int = RECORD_VERSION
+    transport: protocol.TransportName = "fuse"
 
 
 class Device:
@@ -125,6 +126,7 @@ class Devices:
         # The kernel caches pages by node id, so none may ever come back. Chance does that with no counter to keep.
         node = 1 << 62 | secrets.randbits(62)
         record = Record(request.device, request.size_bytes, request.layers, request.writable, request.upper_bytes_max)
+        record = replace(record, transport=request.transport)
         device = Device(self._directory, self._stacks, node, record)
         try:
             device.image()

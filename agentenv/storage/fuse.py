@@ -5,19 +5,17 @@ It keeps no state that matters, not even file handles, so a new daemon can answe
 
 import contextlib
 import errno
-import logging
 import mmap
 import os
 import stat
 from collections.abc import Callable
 
-from agentenv import errors
-from agentenv.storage import files
 from agentenv.storage import fuse_kernel as kernel
 from agentenv.storage.devices import Device, Devices
 from agentenv.storage.fuse_kernel import REPLY, REQUEST, TRANSFER, Operation
 from agentenv.storage.lsmt import BLOCK_BYTES, SECTOR_BYTES
 from agentenv.storage.parking import Parking
+from agentenv.storage.transport import Transport
 
 REQUESTS_PER_TURN_MAX = 32  # Then the control socket gets its turn.
 
@@ -26,16 +24,14 @@ _ATTRIBUTE_SECONDS = 1 << 30
 _KEEP_SIZE, _PUNCH_HOLE, _ZERO_RANGE = 1, 2, 16
 _DATA_AT = REQUEST.size + TRANSFER.size
 
-log = logging.getLogger(__name__)
-
 
 class _Parked(Exception):
     """The request is answered later."""
 
 
-class FuseTransport:
+class FuseTransport(Transport):
     def __init__(self, connection: int, devices: Devices, parking: Parking) -> None:
-        self._parking = parking
+        super().__init__(parking)
         self._connection = connection
         self._devices = devices.by_node
         # A write's data starts on a page boundary, where it is copied fastest.
@@ -87,22 +83,10 @@ class FuseTransport:
             return 0, handler(node)
         except _Parked:
             raise
-        except Exception as error:  # A crash would not help: the same request would be sent to the next daemon.
-            self._parking.gaps.clear()
-            number = error.errno if isinstance(error, OSError) else None
-            if number in files.NO_SPACE:
-                return errno.ENOSPC, b""
-            if number in (errno.EINVAL, errno.EPERM, errno.EROFS, errno.EOPNOTSUPP, errno.ENXIO):
-                return number, b""
-            if number == errno.ENOENT and operation == Operation.LOOKUP:
-                return number, b""
-            self._log_failure(node, error)
-            return errno.EIO, b""
-
-    def _log_failure(self, node: int, error: Exception) -> None:
-        if (device := self._devices.get(node)) and not device.has_failed:
-            device.has_failed = True  # Once, or a guest could fill the log.
-            log.error("device %s gives I/O errors", device.record.name, exc_info=error)
+        except Exception as error:
+            if isinstance(error, FileNotFoundError) and operation == Operation.LOOKUP:
+                return errno.ENOENT, b""
+            return self._errno_of(error, self._devices.get(node)), b""
 
     def _device(self, node: int, *, writing: bool = False) -> Device:
         device = self._devices.get(node)
@@ -116,26 +100,12 @@ class FuseTransport:
         device = self._device(node)
         offset, size = TRANSFER.unpack_from(self._request, REQUEST.size)
         buffer = self._data[: max(0, min(size, device.record.size_bytes - offset))]
-        if buffer:
-            device.image().read_into(buffer, offset)
-        if device.recording:
-            device.recording.note(offset, len(buffer))
-        return self._read_or_park(device, offset, len(buffer)) if self._parking.gaps else buffer
-
-    def _read_or_park(self, device: Device, offset: int, size: int) -> memoryview:
-        """Repeat a read that has missed the cache, into a buffer that it can keep."""
-        unique, buffer = REQUEST.unpack_from(self._request)[2], memoryview(bytearray(size))
-
-        def done(error: errors.AgentEnvError | None) -> None:
-            if error:
-                self._log_failure(device.node, error)
-            self._reply(unique, errno.EIO if error else 0, b"" if error else buffer)
-
-        self._parking.gaps.clear()
-        device.image().read_into(buffer, offset)
-        if not self._parking.gaps:
+        if self._read_now(device, buffer, offset):
             return buffer
-        self._parking.park(device.node, done)
+        unique = REQUEST.unpack_from(self._request)[2]
+        self._read_later(
+            device, len(buffer), offset, lambda data: self._reply(unique, 0 if data else errno.EIO, data or b"")
+        )
         raise _Parked
 
     def _write(self, node: int) -> bytes:

@@ -2,7 +2,8 @@
 
 Usage: python -m agentenv.storage.keeper HOME
 
-The command returns once the keeper runs in the background, or at once if the home has one. SIGTERM ends all three.
+The command returns once the keeper runs in the background, or at once if the home has one. SIGTERM ends all three,
+and removes the home's ublk devices.
 If the keeper is killed, the daemon becomes the keeper: it runs this with the descriptors that it has inherited.
 """
 
@@ -19,7 +20,7 @@ import time
 from pathlib import Path
 
 from agentenv import errors
-from agentenv.storage import fetching, fuse_kernel, protocol
+from agentenv.storage import fetching, fuse_kernel, protocol, ublk_host
 
 RESTART_SECONDS_MIN = 0.25  # Between two starts, so that a daemon that cannot run does not take a whole core.
 CONNECTIONS_WAITING_MAX = 4096
@@ -57,6 +58,7 @@ class Child:
 
 
 def keep(home: Path, fuse: int, root: int, listener: int, fetcher_listener: int) -> None:
+    host = ublk_host.Host(home)
     children = [
         Child("agentenv.storage.daemon", [home, os.getpid(), fuse, root, listener, fetcher_listener]),
         Child("agentenv.fetcher", [home, os.getpid(), fetcher_listener], wanted_by=fetcher_listener),
@@ -80,6 +82,7 @@ def keep(home: Path, fuse: int, root: int, listener: int, fetcher_listener: int)
         ready = select.select(watched, [], [], timeout)[0]
     for child in children:
         child.kill()
+    host.clear()
 
 
 def watch(keeper: int) -> int | None:
@@ -114,7 +117,7 @@ def start(home: Path) -> None:
     (home / "layers").mkdir(parents=True, exist_ok=True)
     directory.mkdir(exist_ok=True)
     directory.chmod(0o700)  # Guards the socket and the guests' data.
-    lock = os.open(directory / "daemon.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    lock = os.open(directory / protocol.LOCK, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

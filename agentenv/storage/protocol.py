@@ -7,19 +7,20 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Generic, Self, TypeVar
+from typing import Annotated, Generic, Literal, Self, TypeVar
 
 import msgspec
 
 from agentenv import errors
 
 VERSION = 1
-SOCKET = "daemon.sock"
+SOCKET, LOCK = "daemon.sock", "daemon.lock"
 REQUEST_BYTES_MAX = 1 << 20
 DEVICE_BYTES_MAX = 2 << 40
 
 DeviceName = Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
 LayerName = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_][A-Za-z0-9_.:-]*\Z", max_length=200)]
+TransportName = Literal["fuse", "ublk"]
 Trace = tuple[tuple[int, int], ...]  # Offsets and sizes, in the order of their first use.
 Result = TypeVar("Result")
 
@@ -34,9 +35,12 @@ class Create(Message, frozen=True, tag=True):
     layers: tuple[LayerName, ...]
     writable: bool
     upper_bytes_max: Annotated[int, msgspec.Meta(ge=0)] | None
+    transport: TransportName = "fuse"
 
 
 class Locate(Message, frozen=True, tag=True):
+    """The result is null while the kernel is still making the device."""
+
     device: DeviceName
 
 

@@ -53,3 +53,9 @@ def _bootstrapped(deps: Path, name: str, options: list[str]) -> Path:
             run("unshare", "--mount", "mmdebstrap", "--mode=root", "--format=directory", *options, SUITE, scratch)
             run("sync", "--file-system", scratch)
     return tree
+
+
+def program(tree: Path, path: str) -> list[str]:
+    """The command that runs a program of an unpacked tree on this host, with the tree's own libraries."""
+    libraries = f"{tree}/usr/lib/x86_64-linux-gnu"
+    return [f"{libraries}/ld-linux-x86-64.so.2", "--library-path", libraries, f"{tree}{path}"]

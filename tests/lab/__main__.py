@@ -100,6 +100,8 @@ def free_port():
 def run(command, links, linger_secs):
     path = f"{os.path.realpath(sys.prefix)}/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
     env = {"PATH": path, "HOME": "/root", "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", "IN_LAB": "1"}
+    # Loading every installed plugin would take pytest most of a minute.
+    env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "pytest_trio.plugin,pytest_timeout"}
     env |= machine.passed_variables()
     request = {"command": command, "env": env, "links": links, "linger_secs": linger_secs}
     with free_port() as port, port.makefile("rb") as lines, suppress(ConnectionError, TimeoutError):

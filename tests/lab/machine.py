@@ -33,12 +33,6 @@ def passed_variables():
     return {name: value for name, value in os.environ.items() if name.startswith("AENV_TEST_")}
 
 
-def _program(tree, path):
-    """The command that runs a program of an unpacked tree, with the tree's own libraries."""
-    libraries = f"{tree}/usr/lib/x86_64-linux-gnu"
-    return [f"{libraries}/ld-linux-x86-64.so.2", "--library-path", libraries, f"{tree}{path}"]
-
-
 def _modules(kernel):
     """A tree for `modprobe --dirname`."""
     (source,) = (kernel / "usr/lib/modules").iterdir()
@@ -47,7 +41,7 @@ def _modules(kernel):
         with creating(tree) as scratch:
             shutil.copytree(source, scratch / "lib/modules" / source.name, symlinks=True, copy_function=link_or_copy)
             (scratch / "usr").symlink_to(".")
-            debian.run(*_program(kernel, "/usr/sbin/depmod"), "--basedir", scratch, source.name)
+            debian.run(*debian.program(kernel, "/usr/sbin/depmod"), "--basedir", scratch, source.name)
     return tree
 
 
@@ -69,7 +63,7 @@ def _make_system(shares, kernel):
     for link in (Path(name) for name in ("/bin", "/sbin", "/lib", "/lib64") if os.path.islink(name)):
         (system / link.name).symlink_to(link.readlink())
     start = [sys.executable, "-B", "-m", "tests.lab.init", *shares]
-    modprobe = [*_program(f"{OUTSIDE}{kernel}", "/usr/sbin/modprobe"), "--config=/dev/null"]
+    modprobe = [*debian.program(Path(f"{OUTSIDE}{kernel}"), "/usr/sbin/modprobe"), "--config=/dev/null"]
     for name, command in (("init", start), ("modprobe", [*modprobe, f"--dirname={OUTSIDE}{_modules(kernel)}"])):
         first = f"cd {shlex.quote(str(ROOT))}\n" if name == "init" else ""
         last = "" if name == "init" else ' "$@"'
@@ -88,7 +82,11 @@ def _serve(tag, directory, *options):
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(tag)
         listener.listen()
-        server = [*_program(download(), "/usr/libexec/virtiofsd"), f"--fd={listener.fileno()}", "--log-level=warn"]
+        server = [
+            *debian.program(download(), "/usr/libexec/virtiofsd"),
+            f"--fd={listener.fileno()}",
+            "--log-level=warn",
+        ]
         server += [f"--shared-dir={directory}", "--sandbox=chroot", "--inode-file-handles=prefer", *options]
         subprocess.Popen(server, pass_fds=[listener.fileno()])
     return ["-chardev", f"socket,id={tag},path={tag}", "-device", f"vhost-user-fs-pci,chardev={tag},tag={tag}"]
@@ -104,7 +102,7 @@ def main():
     os.chdir(STATE)  # A socket's whole path may be too long.
     (image,) = kernel.glob("boot/vmlinuz-*")
     command = [
-        *_program(vmm, kit.QEMU), "-L", vmm / "usr/share/qemu", "-L", vmm / "usr/share/seabios",
+        *debian.program(vmm, kit.QEMU), "-L", vmm / "usr/share/qemu", "-L", vmm / "usr/share/seabios",
         "-M", "q35,memory-backend=m", "-object", f"memory-backend-memfd,id=m,size={MEMORY_MIB}M,share=on",
         # Offered "fast" string instructions, a guest copies byte by byte, which is the slowest thing to emulate.
         "-accel", "tcg,tb-size=512", "-cpu", "max,erms=off,fsrm=off,la57=off", "-smp", CPUS, "-m", f"{MEMORY_MIB}M",
