@@ -7,7 +7,7 @@ import platform
 import re
 from pathlib import Path
 
-from benches import api, blocks, builds, gvisor, images, main_job, network, repository, traffic
+from benches import api, blocks, builds, density, gvisor, images, main_job, network, repository, traffic
 from tests import registry, s3
 from tests.prepared import ROOT, download
 from tests.running_server import enter_closed_network
@@ -20,6 +20,7 @@ SUITES = {
     "images": images,
     "builds": builds,
     "blocks": blocks,
+    "density": density,
     "repository": repository,
 }
 

@@ -54,8 +54,8 @@ def overhead(server):
         return timed(server, calls)
 
 
-def listing(server):
-    """Restarts the server, whose records are filled with copies of one paused sandbox's."""
+def stop_and_fill(server):
+    """Fills the server's records with copies of one paused sandbox's, and returns that sandbox."""
     original = Sandbox.create()
     original.pause()
     record = server.record(original)
@@ -72,6 +72,11 @@ def listing(server):
     ]
     with closing(sqlite3.connect(server.home / "records.db")) as database, database:
         database.executemany("INSERT INTO sandboxes VALUES (?, ?)", [(c.id, msgspec.json.encode(c)) for c in copies])
+    return original
+
+
+def listing(server):
+    original = stop_and_fill(server)
     server.start()
     server.wait_for_pools()
     token = server.http.get("/v2/sandboxes").headers["X-Next-Token"]

@@ -36,3 +36,15 @@ class Samples(defaultdict):
             }
             for name, values in self.items()
         }
+
+
+def at_most(case, ours, bound, rule, kind="must"):
+    """A row of a suite's targets."""
+    return {
+        "case": case,
+        "kind": kind,
+        "ours": round(ours, 2),
+        "bound": round(bound, 2),
+        "rule": rule,
+        "met": ours <= bound,
+    }
