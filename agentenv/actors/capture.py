@@ -14,6 +14,7 @@ from agentenv.actors.vm import Vm
 from agentenv.model import LayerId, Snapshot, Stack
 from agentenv.storage import layers as layer_files
 from agentenv.storage import memory
+from agentenv.storage.free_pages import without_free
 from agentenv.storage.lsmt import BLOCK_BYTES
 from agentenv.tasks import gather, in_thread
 
@@ -32,9 +33,10 @@ async def capture(
     """Snapshot a VM that is at rest. Nothing is synced, and `lease` ends up holding the result.
 
     With `carry_on` the guest runs again as soon as it can. If this fails, the guest is as it was, but may be stopped.
+    With no `clones` it is a checkpoint, which may never be restored, so its layers hold only what has changed.
     """
     with ExitStack() as unfinished:
-        saving = _MemorySaver(vm, parent.memory, layers, lease, unfinished)
+        saving = _MemorySaver(vm, parent, layers, lease, unfinished)
         while_stopped = (partial(saving.copy, clones), saving.save_device_state) if keep_memory else ()
         seal_disks = partial(gather, *(partial(disk.ask, device.Seal()) for disk in vm.disks))
         sealed, *_ = await gather(seal_disks, *while_stopped)
@@ -61,9 +63,10 @@ async def capture(
 
 
 class _MemorySaver:
-    def __init__(self, vm: Vm, parent: Stack, layers: Layers, lease: Lease, unfinished: ExitStack) -> None:
+    def __init__(self, vm: Vm, parent: Snapshot, layers: Layers, lease: Lease, unfinished: ExitStack) -> None:
         self.device_state: LayerId | None = None
-        self._vm, self._parent, self._layers, self._lease, self._unfinished = vm, parent, layers, lease, unfinished
+        self._vm, self._layers, self._lease, self._unfinished = vm, layers, lease, unfinished
+        self._parent, self._kernel_note = parent.memory, parent.kernel_note
         self._layer = lease.new_layer()
         self._flat: memory.FlatLayer | None = None
         self._changed = False
@@ -88,7 +91,8 @@ class _MemorySaver:
 
     def _copy(self, clones: int) -> None:
         parent, target = self._layers.paths(self._parent), self._layers.path(self._layer)
-        with self._vm.vmm.written(self._vm.memory_bytes) as (ram, pages):
+        with self._vm.vmm.written(self._vm.memory_bytes) as (ram, written):
+            pages = without_free(ram, written, self._kernel_note) if self._vm.vmm.takes_layers else written
             self._written_bytes = len(pages) * BLOCK_BYTES
             if not parent or self._flat_repays(parent[0], clones):
                 self._flat = memory.start_flat(ram, pages, target)
@@ -99,5 +103,5 @@ class _MemorySaver:
     def _flat_repays(self, base: Path, clones: int) -> bool:
         """A flat layer is the fastest to share, but it repeats the base, so that must not be much the larger part."""
         fresh_bytes = self._written_bytes - self._vm.flattened_bytes
-        shared = self._vm.vmm.takes_layers and worth_sharing(fresh_bytes, clones)
+        shared = clones > 0 and self._vm.vmm.takes_layers and worth_sharing(fresh_bytes, clones)
         return shared and layer_files.stored_bytes(base) < 4 * fresh_bytes
