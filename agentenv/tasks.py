@@ -1,13 +1,13 @@
 """Small ways to wait that keep an expected error plain, so that it can be a reply."""
 
-import errno
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, TypeVarTuple
 
 import trio
 
-from agentenv.errors import AgentEnvError, NoSpace
+from agentenv import full_disk
+from agentenv.errors import AgentEnvError
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -37,10 +37,9 @@ async def gather(*jobs: Callable[[], Awaitable[Any]]) -> list[Any]:
 async def in_thread(function: Callable[[*Ts], T], *arguments: *Ts) -> T:
     """Run blocking work. Once begun it finishes, even if the caller is cancelled."""
     try:
-        return await trio.to_thread.run_sync(function, *arguments)
+        with full_disk.reporting():
+            return await trio.to_thread.run_sync(function, *arguments)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise NoSpace("the server's disk is full") from error
         raise AgentEnvError(f"the host refused: {error}") from error
 
 

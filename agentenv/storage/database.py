@@ -10,8 +10,8 @@ from typing import Generic, TypeVar
 import msgspec
 import trio
 
-from agentenv import files
-from agentenv.errors import AgentEnvError, Damaged, NoSpace
+from agentenv import files, full_disk
+from agentenv.errors import AgentEnvError, Damaged
 
 VERSION = 1
 RESERVE_BYTES = 32 << 20
@@ -37,7 +37,7 @@ class Database:
                 await trio.to_thread.run_sync(self._execute, statement, parameters, limiter=self._one_writer)
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode in _NO_ROOM:
-                    raise NoSpace("the server's disk is full") from error
+                    raise full_disk.refusal() from error
                 raise AgentEnvError(f"the server cannot write its records: {error}") from error
 
     async def refill_reserve(self) -> None:

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from agentenv import errors
+from agentenv import errors, full_disk
 from agentenv.storage import descriptor, files, lsmt
 from agentenv.storage.descriptor import OnMiss, RemoteData
 from agentenv.storage.fetching import Blob
@@ -143,7 +143,7 @@ class LayerWriter:
         self._header = lsmt.Header(lsmt.IS_HEADER | lsmt.IS_DATA | lsmt.IS_SEALED, virtual_bytes, tag=tag)
         self._tail = append_at
         self._tail_lock = threading.Lock()
-        with files.reporting_full_disk(f"layer {target.name}"):
+        with full_disk.reporting(f"layer {target.name}"):
             self._fd = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, LAYER_MODE)
         os.fchmod(self._fd, LAYER_MODE)  # Whatever the umask.
 
@@ -154,7 +154,7 @@ class LayerWriter:
         self.discard()
 
     def write(self, data: bytes | memoryview, offset: int) -> None:
-        with files.reporting_full_disk(f"layer {self._target.name}"):
+        with full_disk.reporting(f"layer {self._target.name}"):
             files.write_all(self._fd, data, offset)
 
     def append(self, data: memoryview) -> int:
@@ -177,7 +177,7 @@ class LayerWriter:
         """Write the index and give the layer its name."""
         self.write(lsmt.encode_header(self._header), 0)
         self.write(lsmt.encode_ending(index, self._header.virtual_bytes, self._tail, self._header.tag), self._tail)
-        with files.reporting_full_disk(f"layer {self._target.name}"):
+        with full_disk.reporting(f"layer {self._target.name}"):
             if self._replacing:  # The layer may be durable already, and must stay so.
                 os.fsync(self._fd)
             self._temporary.rename(self._target)
