@@ -27,6 +27,13 @@ LOG_SPARE_BYTES = 1 << 20  # A log is rewritten at twice its live size plus this
 _DATA_FLAGS = lsmt.IS_HEADER | lsmt.IS_DATA
 
 
+class LimitReached(OSError):
+    """The layer is full, however much room the host has."""
+
+    def __init__(self, limit: str) -> None:
+        super().__init__(errno.ENOSPC, f"the writable layer has reached its limit of {limit}")
+
+
 def log_path(data: Path) -> Path:
     return data.with_suffix(".log")
 
@@ -133,7 +140,7 @@ class Upper:
         elif self._log_tail > 2 * max(self._log_rewritten_bytes, len(self.start) * RECORD_BYTES) + LOG_SPARE_BYTES:
             self._rewrite_log()
         if len(self.start) >= EXTENTS_MAX:
-            raise OSError(errno.ENOSPC, f"the writable layer has reached its limit of {EXTENTS_MAX} extents")
+            raise LimitReached(f"{EXTENTS_MAX} extents")
 
     def _rewrite_log(self) -> None:
         """Replace the log with one that has only the live extents."""
@@ -159,7 +166,7 @@ class Upper:
             self._room = self._bytes_max - os.fstat(self._data).st_blocks * SECTOR_BYTES - self._log_tail
             if self._room < cost:
                 if not may_shrink:
-                    raise OSError(errno.ENOSPC, f"the writable layer has reached its limit of {self._bytes_max} bytes")
+                    raise LimitReached(f"{self._bytes_max} bytes")
                 may_shrink = self._dead.reclaim_some_now(self._data)
         self._room -= cost
 
