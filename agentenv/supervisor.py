@@ -27,6 +27,9 @@ log = structlog.get_logger()
 class Message(msgspec.Struct, Generic[P, R], frozen=True):
     """`P` is the union of messages that the receiving actor takes, and `R` is this one's reply."""
 
+    def discard(self, reply: R) -> None:
+        """Release what a reply holds. It is called for one that comes when its asker has stopped waiting."""
+
 
 Handler = Callable[[P], Awaitable[object]]
 
@@ -36,10 +39,11 @@ class ActorDied(Unavailable):
 
 
 class _Letter:
-    def __init__(self, message: object) -> None:
+    def __init__(self, message: Message[Any, Any]) -> None:
         self.message = message
         self.origin = logs.origin()
         self.settled = trio.Event()
+        self.is_awaited = False
         self.reply: object = None
         self.error: AgentEnvError | None = None
 
@@ -47,6 +51,8 @@ class _Letter:
         if not self.settled.is_set():
             self.reply, self.error = reply, error
             self.settled.set()
+        if reply is not None and not (self.is_awaited and self.reply is reply):
+            self.message.discard(reply)
 
 
 class Mailbox(Generic[P]):
@@ -107,7 +113,7 @@ class Mailbox(Generic[P]):
             if not letter.settled.is_set():
                 letter.settle(error=self._died())
 
-    def _post(self, message: object) -> _Letter:
+    def _post(self, message: Message[Any, Any]) -> _Letter:
         if len(self) >= self._capacity:
             raise Busy(f"{self.name} already has {self._capacity} requests waiting; retry, or send fewer at once")
         letter = _Letter(message)
@@ -148,8 +154,15 @@ class Address(Generic[P]):
     async def ask(self, message: Message[P, R], *, seconds: float = ASK_SECONDS) -> R:
         """Post a message and wait for its reply. Cancelling stops the wait, not the work."""
         letter = self._post(message)
-        with trio.move_on_after(seconds):
-            await letter.settled.wait()
+        letter.is_awaited = True
+        try:
+            with trio.move_on_after(seconds):
+                await letter.settled.wait()
+        except trio.Cancelled:
+            letter.is_awaited = False
+            if letter.reply is not None:
+                message.discard(cast(R, letter.reply))
+            raise
         if not letter.settled.is_set():
             late = f"{self._mailbox.name} did not answer {type(message).__name__} within {seconds:g} s"
             letter.settle(error=Unavailable(late))
@@ -161,7 +174,7 @@ class Address(Generic[P]):
         """Have `on_exit` called each time the actor ends. It only reports: it must not block or raise."""
         self._monitors.append(on_exit)
 
-    def _post(self, message: object) -> _Letter:
+    def _post(self, message: Message[Any, Any]) -> _Letter:
         if self._finished:
             raise self._mailbox._died()
         return self._mailbox._post(message)

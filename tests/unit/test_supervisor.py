@@ -1,4 +1,4 @@
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 import trio
@@ -218,3 +218,27 @@ async def test_a_nested_tree_is_listed_and_reached_by_path(autojump_clock):
         assert events.count("a up") == 3
         with pytest.raises(NotFound):
             root.kill("inner/b")
+
+
+@pytest.mark.parametrize("asker", ["waits", "is cancelled", "runs out of time", "is told of a kill"])
+async def test_a_reply_that_nobody_takes_is_discarded(autojump_clock, asker):
+    discarded = []
+
+    class Lend(Message, frozen=True):
+        def discard(self, reply):
+            discarded.append(reply)
+
+    async def lend(_):
+        with trio.CancelScope(shield=True):  # As work in a thread is.
+            if asker == "is told of a kill":
+                supervisor.kill("lender")
+            await trio.sleep(2)
+        return "a descriptor"
+
+    supervisor = Supervisor()
+    lender = supervisor.child("lender", lambda mailbox: mailbox.answer_concurrently(lend))
+    async with running(supervisor):
+        with trio.move_on_after(1 if asker == "is cancelled" else 9), suppress(Unavailable):
+            await lender.ask(Lend(), seconds=1 if asker == "runs out of time" else 9)
+        await trio.sleep(9)
+    assert discarded == ([] if asker == "waits" else ["a descriptor"])
