@@ -13,6 +13,7 @@ os.environ["E2B_CONNECTION_RETRIES"] = "0"  # The SDK reads it when it is import
 
 from agentenv import linux
 from tests.chaos import cycles, plan
+from tests.chaos.client import OPERATIONS
 from tests.chaos.faults import FAULTS
 from tests.chaos.rig import running_rig
 from tests.chaos.storm import Storm
@@ -26,14 +27,20 @@ def parse_arguments():
     parser.add_argument("--faults", type=int, default=1000, metavar="COUNT")
     parser.add_argument("--cycles", type=int, default=2000, metavar="COUNT", help="of create and kill, with no faults")
     parser.add_argument("--kinds", nargs="+", choices=FAULTS, default=list(FAULTS), help="of faults")
+    parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=list(OPERATIONS), help="to aim them at")
     parser.add_argument("--settings", nargs="+", choices=plan.SETTINGS, default=list(plan.SETTINGS))
-    parser.add_argument("--only", metavar="PART", help="of the run: a setting, a stretch such as plain/3, or `cycles`")
+    parser.add_argument("--only", nargs="+", metavar="PART", help="settings, stretches such as plain/3, or `cycles`")
+    parser.add_argument("--without-syncs", action="store_true", help="break the pause, to see that this is noticed")
     parser.add_argument("--logs", type=Path, default=CACHE / "chaos", metavar="DIRECTORY", help="for the servers' logs")
     return parser.parse_args()
 
 
 def say(line):
     print(time.strftime("%H:%M:%S"), line, flush=True)
+
+
+def is_wanted(arguments, *names):
+    return not arguments.only or bool(set(names) & set(arguments.only))
 
 
 def shares(arguments):
@@ -47,12 +54,13 @@ def shares(arguments):
 def run_faults(arguments, name, count):
     setting = plan.SETTINGS[name]
     kinds = [kind for kind in arguments.kinds if setting.shared or not FAULTS[kind].needs_shared_repository]
-    with running_rig(setting.config, arguments.logs / f"{name}.log", shared=setting.shared) as rig:
+    log = arguments.logs / f"{name}.log"
+    with running_rig(setting.config, log, shared=setting.shared, syncs=not arguments.without_syncs) as rig:
         storm = Storm(rig, say)
-        steps = storm.survey(setting.surveyed)
+        steps = storm.survey([each for each in setting.surveyed if each in arguments.operations])
         say(f"{name}: {len(steps)} steps")
-        for stretch, rounds in plan.stretches(f"{arguments.seed}/{name}", count, steps, kinds):
-            if arguments.only in (None, name, stretch.partition("/")[2]):
+        for stretch, rounds in plan.stretches(f"{arguments.seed}/{name}", count, steps, kinds, arguments.operations):
+            if is_wanted(arguments, name, stretch.partition("/")[2]):
                 for each in rounds:
                     storm.play(each)
                 storm.check_for_leaks(stretch)
@@ -82,9 +90,9 @@ def main():
     storms = [
         run_faults(arguments, name, count)
         for name, count in shares(arguments).items()
-        if count and (arguments.only or name).partition("/")[0] == name
+        if count and any(part.partition("/")[0] == name for part in arguments.only or [name])
     ]
-    if arguments.cycles and arguments.only in (None, "cycles"):
+    if arguments.cycles and is_wanted(arguments, "cycles"):
         storms.append(run_cycles(arguments))
     tally = sum((storm.tally for storm in storms), Counter())
     violations = [each for storm in storms for each in storm.violations]

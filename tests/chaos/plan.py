@@ -37,7 +37,7 @@ SETTINGS = {
 }
 
 
-def stretches(name, count, steps, faults):
+def stretches(name, count, steps, faults, operations):
     """`count` rounds. Every step gets one fault before any gets a second, and so on until each has had them all."""
     random = Random(name)
     places = random.sample(sorted(steps), len(steps))
@@ -48,9 +48,10 @@ def stretches(name, count, steps, faults):
         for turn in range(len(exact))
         for index, step in enumerate(places)
     ][: round(count * STEPPED_SHARE)]
+    weights = [OPERATIONS[each] for each in operations]
     kinds.sort(key=lambda kind: FAULTS[kind].is_instant)
     for index in range(count - len(rounds)):
-        rounds.append((kinds[index % len(kinds)], random.choices(list(OPERATIONS), list(OPERATIONS.values()))[0]))
+        rounds.append((kinds[index % len(kinds)], random.choices(operations, weights)[0]))
     random.shuffle(rounds)
     for number, start in enumerate(range(0, count, STRETCH_ROUNDS)):
         # A restart would hide what other faults had leaked inside the server, so those come last.

@@ -29,10 +29,11 @@ _processes.set_forkserver_preload([tripwire.__name__])
 
 
 class Rig(Server):
-    def __init__(self, home, config, log_path, disks):
+    def __init__(self, home, config, log_path, disks, *, syncs):
         super().__init__(home, config)
         self.log_path, self.disks = log_path, disks  # The home is on the first, and the repository on the last.
         self.store = disks[-1].path / "store" if len(disks) > 1 else home / "snapshot-store"
+        self._syncs = syncs
         self._speaking = threading.Lock()
         self.variables = {
             "API_ADDR": f"127.0.0.1:{self.port}",
@@ -55,7 +56,7 @@ class Rig(Server):
         self._orders, their_orders = _processes.Pipe()
         self.reports, their_reports = _processes.Pipe()
         with their_orders, their_reports:
-            arguments = (self.config_path, self.variables, self.log_path, their_orders, their_reports)
+            arguments = (self.config_path, self.variables, self.log_path, their_orders, their_reports, self._syncs)
             self.process = _processes.Process(target=tripwire.serve, args=arguments)
             self.process.start()
         eventually(self._is_healthy, ANSWER_SECONDS)
@@ -128,14 +129,14 @@ def is_alive(pid):
 
 
 @contextmanager
-def running_rig(config, log_path, *, shared=False):
+def running_rig(config, log_path, *, shared=False, syncs=True):
     """A `shared` repository has a disk to itself, so its layers are packed, and fetched as they are read."""
     store = prepared_store()
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="chaos-", dir=CACHE))).resolve()
         disks = [stack.enter_context(new_disk(root / name, DISK_MIB)) for name in ("node", "repository")[: 1 + shared]]
         log_path.write_text("")
-        rig = Rig(disks[0].path / "home", config, log_path, disks)
+        rig = Rig(disks[0].path / "home", config, log_path, disks, syncs=syncs)
         rig.home.mkdir()
         shutil.copytree(store, rig.store, symlinks=True, copy_function=link_or_copy)
         for disk in disks:

@@ -1,7 +1,7 @@
 """The real server, run with a wire on which it stops at a chosen step. Nothing in `agentenv` knows of this.
 
-A step is a place where an actor waits while it handles a message or an alarm, and is named by the calls that lead there. Steps
-are found by watching trio's scheduler, so one that is added to the server is tested without being listed anywhere.
+A step is a place where an actor waits while it handles a message or an alarm, and is named by the calls that lead
+there. Steps are found by watching trio's scheduler, so a new one is tested without being listed anywhere.
 """
 
 import os
@@ -12,9 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import trio
+import trio.lowlevel
 
 from agentenv import server, supervisor, tasks
-from agentenv.actors import capture, device, leases, node, sandbox, sandbox_actor
+from agentenv.actors import capture, device, layer, leases, node, sandbox, sandbox_actor
 from agentenv.errors import NotFound
 
 CALLS_MAX = 4  # In a step's name. Ways that differ only further out count as one.
@@ -127,7 +128,11 @@ def _actors_above(task):
     return found
 
 
-def serve(config, variables, log, orders, reports):
+async def _do_nothing(*_):
+    pass
+
+
+def serve(config, variables, log, orders, reports, syncs):
     """What a new process does."""
     os.setsid()
     os.environ.update(variables)
@@ -140,6 +145,8 @@ def serve(config, variables, log, orders, reports):
     for module, name, value in _LOWERED:
         assert getattr(module, name) > value
         setattr(module, name, value)
+    if not syncs:
+        layer.Layers.sync = _do_nothing
 
     wire, run = _Wire(orders, reports), trio.run
     trio.run = lambda *arguments, **options: run(*arguments, **options, instruments=[wire])
