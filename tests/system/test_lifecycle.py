@@ -9,11 +9,8 @@ import pytest
 from e2b import Sandbox, SandboxNotFoundException
 
 from agentenv.model import TRANSITIONS
+from tests.guest_commands import run
 from tests.running_server import eventually
-
-
-def run(sandbox, command):
-    return sandbox.commands.run(command).stdout.strip()
 
 
 def state_of(server, sandbox_id):

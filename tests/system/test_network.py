@@ -17,6 +17,7 @@ from agentenv.errors import Conflict
 from agentenv.net import nftables
 from agentenv.net.host import network_name
 from agentenv.net.slot import GATEWAY_ADDRESS, UPLINK_NAME, adopt_slot, inside
+from tests.guest_commands import run
 from tests.internet import ECHO_PORT, GOOD, HOST, OTHER, OTHER_RESOLVER, PRIVATE, http_server_on_host, ip, open_internet
 from tests.running_server import eventually, running_server
 from tests.vmm_processes import in_memory, vmm_pid
@@ -66,20 +67,16 @@ def box(shared):
     return shared
 
 
-def run(sandbox, command, **options):
-    return sandbox.commands.run(command, timeout=120, **options).stdout
-
-
 def fetch(sandbox, *requests):
     """For each set of curl's arguments: the address that answered, or an error status, or None if there was none."""
-    each = "-s --max-time 60 -H 'Connection: close' -w ' %{http_code}\\n'"
+    each = "-s --max-time 60 -H 'Connection: close' -w '|%{http_code}\\n'"
     lines = run(sandbox, "curl " + " --next ".join(f"{each} {request}" for request in requests) + "; true")
-    answers = [line.rpartition(" ") for line in lines.splitlines() if line[-4:-3] == " "]
+    answers = [line.rpartition("|") for line in lines.splitlines() if line[-4:-3] == "|"]
     return [json.loads(body) if status == "200" else int(status) or None for body, _, status in answers]
 
 
 def python(sandbox, code, **options):
-    return run(sandbox, f"python3 -S -c {shlex.quote(code)}", **options).strip()
+    return run(sandbox, f"python3 -S -c {shlex.quote(code)}", **options)
 
 
 def tls(request):

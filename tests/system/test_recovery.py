@@ -2,20 +2,20 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 from e2b import Sandbox
 
 from agentenv.actors.vm import host_name
-from agentenv.net.host import network_name
+from tests.chaos import leaks
+from tests.guest_commands import run
 from tests.running_server import eventually, running_server
 
 CHECK_DISK = "sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null; cmp data /dev/shm/data && echo whole"
@@ -25,10 +25,6 @@ CHECK_DISK = "sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null; cmp d
 def server():
     with running_server() as server:
         yield server
-
-
-def run(sandbox, command):
-    return sandbox.commands.run(command, timeout=180).stdout.strip()
 
 
 def actors(server):
@@ -153,31 +149,10 @@ def test_a_process_that_only_calls_itself_a_vm_is_left_alone(server):
 
 
 def holdings(server):
-    """All that the server has on the host. Pools come back to their size, but with other members."""
-    home, pid = server.home, server.process.pid
-    descriptors = [os.readlink(link) for link in Path(f"/proc/{pid}/fd").iterdir() if link.is_symlink()]
-    return {
-        "processes": len(server.processes()),
-        "children": sum(len(file.read_text().split()) for file in Path(f"/proc/{pid}/task").glob("*/children")),
-        "mounts": [line for line in Path("/proc/self/mountinfo").read_text().splitlines() if str(home) in line],
-        "namespaces": sum(target.startswith("net:") for target in descriptors),
-        "handles": sum("pidfd" in target or "memfd" in target for target in descriptors),
-        "links": len(links_of(server)),
-        "cgroups": len(cgroups_of(server)),
-        "layers": sorted(os.listdir(home / "layers")),
-        "published": sorted(os.listdir(home / "snapshot-store/layers")),
-        "devices": len(os.listdir(home / "devices")),
-        "sockets": len(os.listdir(home / "vms")),
+    return leaks.holdings(server) | {
+        "published": sorted(os.listdir(server.home / "snapshot-store/layers")),
         "actors": sorted(path.partition("-")[0] for path in actors(server) if "/layer-" not in path),
     }
-
-
-def links_of(server):
-    return [name for _, name in socket.if_nameindex() if name.startswith(network_name(server.home))]
-
-
-def cgroups_of(server):
-    return [directory for directory, _, _ in os.walk("/sys/fs/cgroup") if host_name(server.home) in directory]
 
 
 @pytest.mark.config("pool.high_watermark = 2")
@@ -196,14 +171,14 @@ def test_after_all_sandboxes_are_killed_nothing_is_left_over(own_server):
     Sandbox.delete_snapshot(snapshot)
 
     def back_to_the_start():
-        with suppress(FileNotFoundError):  # A descriptor or a thread went while it was being looked at.
+        with suppress(FileNotFoundError, psutil.NoSuchProcess):  # It went while it was being looked at.
             assert holdings(server) == before
             return True
         return False
 
     eventually(back_to_the_start, 60)
     assert server.kill(signal.SIGTERM) == 0
-    assert (server.processes(), cgroups_of(server), links_of(server)) == ({}, [], [])
+    assert (server.processes(), leaks.cgroups_of(server), leaks.links_of(server)) == ({}, [], [])
 
 
 def test_a_second_server_is_kept_out_of_a_home_in_use(server):

@@ -15,6 +15,7 @@ from agentenv import linux
 from agentenv.files import opened
 from agentenv.storage import memory
 from agentenv.vmm.qemu import Qemu
+from tests.guest_commands import run
 from tests.running_server import eventually, running_server
 
 DROP_CACHES = "sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null"
@@ -25,10 +26,6 @@ def server():
     """It keeps no paused VM frozen, so every resume is a real restore."""
     with running_server("orchestrator.frozen_secs = 0") as server:
         yield server
-
-
-def run(sandbox, command):
-    return sandbox.commands.run(command, timeout=180).stdout.strip()
 
 
 def start_python(sandbox, program, user="user"):

@@ -1,0 +1,5 @@
+"""Running a command in a sandbox for its output."""
+
+
+def run(sandbox, command, **options):
+    return sandbox.commands.run(command, timeout=180, **options).stdout.strip()
