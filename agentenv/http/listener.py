@@ -20,6 +20,7 @@ from agentenv.config import Config
 from agentenv.errors import Conflict
 from agentenv.http import tls, visits
 from agentenv.http.control.app import Control
+from agentenv.http.dashboard import Dashboard
 from agentenv.http.traffic import Traffic
 from agentenv.supervisor import Mailbox
 
@@ -63,12 +64,14 @@ def _bind(address: str, setting: str) -> socket.socket:
 async def serve(services: Services, ports: list[Port], mailbox: Mailbox[None]) -> None:
     """We accept connections ourselves, since under `hypercorn.trio.serve` an error in one of them ends them all."""
     control, traffic = Control(services), Traffic(services.node, services.node.config.domains)
+    dashboard = Dashboard(services.node.accounts, control, traffic)
     settings = _Settings()
     connections: set[trio.SocketStream] = set()
 
     @visits.observed
     async def app(scope: Any, receive: Any, send: Any) -> None:
-        await (traffic if traffic.claims(scope) else control)(scope, receive, send)
+        chosen = traffic if traffic.claims(scope) else dashboard if dashboard.claims(scope) else control
+        await chosen(scope, receive, send)
 
     async def converse(context: ssl.SSLContext | None, plain: trio.SocketStream) -> None:
         stream: Any = trio.SSLStream(plain, context, server_side=True, https_compatible=True) if context else plain

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from agentenv.actors.monitoring import Read
 from agentenv.errors import Invalid
+from agentenv.http.control import overview
 from agentenv.http.control.routing import Call, Routes, Shape
 from agentenv.http.control.shapes import moment
 from agentenv.model import Sandbox
@@ -15,7 +16,7 @@ from agentenv.tasks import gather
 
 SANDBOXES_MAX = 100
 
-route = Routes()
+route = Routes(overview.route)
 
 UnixSeconds = Annotated[int, Meta(ge=0, description="Unix time in seconds.")]
 UnixMilliseconds = Annotated[int, Meta(ge=0, description="Unix time in milliseconds.")]
@@ -129,7 +130,7 @@ async def get_log(call: Call, sandbox_id: str, query: LogQuery) -> Log:
 def _entries(sandbox: Sandbox) -> list[LogEntry]:
     entries = [LogEntry(moment(each.at), each.what, "info", {}) for each in sandbox.history]
     if (ending := sandbox.ending) and entries:
-        level: Level = "error" if ending.reason == "host_fault" else "info"
+        level: Level = "error" if ending.fault == "host" else "info"
         entries[-1] = LogEntry(entries[-1].timestamp, entries[-1].message, level, {"reason": ending.reason})
     return entries
 

@@ -2,16 +2,18 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
 from typing import get_args
 
-import psutil
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from agentenv import metrics
+from agentenv.actors.admission import Admission
 from agentenv.actors.census import CountFiles, CountMemory, Files, Footprint
 from agentenv.actors.node import Node
+from agentenv.actors.pressure import Pressure
 from agentenv.errors import Forbidden
 from agentenv.http.control.routing import Call, Routes, Text
 from agentenv.model import Reason
@@ -33,6 +35,7 @@ async def scrape(call: Call) -> Text:
             raise Forbidden("this route needs an admin's key")
     now = _Collected(
         *_sandboxes(node),
+        *_admission(node.admission, call.services.pressure),
         *_pools(await node.restorer.counts()),
         *_memory((await census.ask(CountMemory())).values()),
         *_storage(node, await census.ask(CountFiles())),
@@ -56,27 +59,46 @@ def _gauge(name: str, meaning: str, value: float) -> Metric:
     return GaugeMetricFamily(f"agentenv_{name}", meaning, value)
 
 
-def _gauges(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
-    family = GaugeMetricFamily(f"agentenv_{name}", meaning, labels=[label])
+def _labelled(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    meaning: str,
+    label: str,
+    values: Mapping[str, float],
+) -> Metric:
+    family = kind(f"agentenv_{name}", meaning, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)
     return family
 
 
+_gauges, _counters = partial(_labelled, GaugeMetricFamily), partial(_labelled, CounterMetricFamily)
+
+
 def _sandboxes(node: Node) -> Iterator[Metric]:
-    count = {"starting": node.quotas.starting_count, "running": 0, "paused": 0}
+    count = {"starting": node.quotas.starting_count, "running": 0, "parked": 0, "paused": 0}
     cpus = memory_mib = 0
     for each in node.records.sandboxes.all():
-        count[each.state] += 1
+        count["parked" if each.parked and each.state == "running" else each.state] += 1
         if each.state == "running":
             cpus, memory_mib = cpus + each.snapshot.machine.cpus, memory_mib + each.snapshot.machine.memory_mib
     yield _gauges("sandboxes", "Sandboxes on this node.", "state", count)
     yield _gauge("allocated_cpus", "What running sandboxes were promised.", cpus)
     yield _gauge("allocated_memory_bytes", "What running sandboxes were promised.", memory_mib << 20)
-    starts = CounterMetricFamily("agentenv_sandbox_starts", "Creates, and children of forks.", labels=["status"])
-    starts.add_metric(["ok"], node.starts[True])
-    starts.add_metric(["error"], node.starts[False])
-    yield starts
+    starts = {"ok": node.starts[True], "error": node.starts[False]}
+    yield _counters("sandbox_starts", "Creates, and children of forks.", "status", starts)
+
+
+def _admission(admission: Admission, pressure: Pressure) -> Iterator[Metric]:
+    memory = admission.memory.measure()
+    yield _gauge("node_memory_total_bytes", "The host's memory, or the server's limit.", memory.total_mib << 20)
+    yield _gauge("node_memory_available_bytes", "What is left of it.", memory.available_mib << 20)
+    yield _gauge("node_memory_reserve_bytes", "What a start must leave.", admission.reserve_mib(memory) << 20)
+    yield _gauge("admission_waiting", "Starts that wait for memory.", admission.waiting)
+    yield CounterMetricFamily("agentenv_admission_refusals", "Starts refused for want of memory.", admission.refusals)
+    reliefs = dict.fromkeys(("dropped", "parked", "spilled"), 0) | pressure.counts
+    yield _counters("memory_reliefs", "Times that a sandbox's memory was freed.", "action", reliefs)
+    yield _gauge("draining", "1 while the node is draining.", admission.is_draining)
 
 
 def _pools(counts: Mapping[str, tuple[int, int]]) -> Iterator[Metric]:
@@ -90,14 +112,12 @@ def _pools(counts: Mapping[str, tuple[int, int]]) -> Iterator[Metric]:
 
 
 def _memory(footprints: Collection[Footprint]) -> Iterator[Metric]:
-    total, host = Footprint.sum(footprints), psutil.virtual_memory()
+    total = Footprint.sum(footprints)
     kinds = {"private": total.private, "shared": total.share}
     yield _gauges(
         "sandbox_memory_bytes", "What sandboxes' VMs take of the host, each page counted once.", "kind", kinds
     )
     yield _gauge("sandbox_memory_saved_bytes", "What they would take more without sharing.", total.mapped - total.share)
-    yield _gauge("host_memory_total_bytes", "The host's memory.", host.total)
-    yield _gauge("host_memory_available_bytes", "What the host could still give.", host.available)
 
 
 def _storage(node: Node, stores: Mapping[str, Files]) -> Iterator[Metric]:

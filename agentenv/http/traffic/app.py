@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from agentenv.actors.node import Node
 from agentenv.errors import AgentEnvError, Unauthenticated
-from agentenv.http.traffic import access, failures, interpreter
+from agentenv.http.traffic import access, failures, interpreter, shared_origin
 from agentenv.http.traffic.envd import Envd
 from agentenv.http.traffic.exchange import Exchange, Receive, Send
 from agentenv.http.traffic.guest import Guest
@@ -51,6 +51,8 @@ class Traffic:
             await self._envd.serve(exchange, route.path, sandbox, guest)
         else:
             access.check_traffic_token(exchange, sandbox)
+            if not self._router.has_sandbox_host(exchange):
+                shared_origin.guard(exchange)
             if interpreter.is_target(route, sandbox):
                 await interpreter.admit(exchange, route, sandbox, guest)
             else:

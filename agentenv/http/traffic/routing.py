@@ -10,6 +10,7 @@ from agentenv.http.traffic.request import Request, whole_number
 ENVD_PORT = 49983
 ID_HEADERS = (b"x-agentenv-sandbox-id", b"e2b-sandbox-id")
 PORT_HEADERS = (b"x-agentenv-target-port", b"e2b-sandbox-port")
+DASHBOARD_PATH = b"/dashboard"
 
 _PREFIX = b"/proxy"
 _SANDBOX_HOST = re.compile(r"([0-9]+)-([a-z0-9]+)\.([^:]+?)\.?(?::[0-9]*)?")
@@ -53,6 +54,9 @@ class Router:
             return "proxy_prefix"
         return "proxy_host" if self._host(request) else "proxy_header"
 
+    def has_sandbox_host(self, request: Request) -> bool:
+        return bool(self._host(request))
+
     def _host(self, request: Request) -> re.Match[str] | None:
         match = _SANDBOX_HOST.fullmatch(request.header(b"host").lower())
         return match if match and match[3] in self._domains else None
@@ -62,8 +66,12 @@ def _first(request: Request, names: tuple[bytes, bytes]) -> str:
     return request.header(names[0]) or request.header(names[1])
 
 
+def is_under(path: bytes, prefix: bytes) -> bool:
+    return (path + b"/").startswith(prefix + b"/")
+
+
 def _has_prefix(request: Request) -> bool:
-    return bool((request.scope["raw_path"] + b"/").startswith(_PREFIX + b"/"))
+    return is_under(request.scope["raw_path"], _PREFIX)
 
 
 def _is_signed_url(request: Request) -> bool:
