@@ -5,6 +5,7 @@ import socket
 import ssl
 import sys
 import traceback
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ from agentenv.supervisor import Mailbox
 BACKLOG = 4096
 PROBE_AFTER_SECONDS = 120
 IDLE_SECONDS = 620  # Longer than any client keeps an idle connection, so that reuse cannot race with our closing it.
+
+Front = Callable[[visits.App], visits.App]  # What a fleet puts before the app.
 
 log = structlog.get_logger()
 
@@ -61,7 +64,7 @@ def _bind(address: str, setting: str) -> socket.socket:
     return listener
 
 
-async def serve(services: Services, ports: list[Port], mailbox: Mailbox[None]) -> None:
+async def serve(services: Services, ports: list[Port], mailbox: Mailbox[None], front: Front = lambda app: app) -> None:
     """We accept connections ourselves, since under `hypercorn.trio.serve` an error in one of them ends them all."""
     control, traffic = Control(services), Traffic(services.node, services.node.config.domains)
     dashboard = Dashboard(services.node.accounts, control, traffic)
@@ -69,6 +72,7 @@ async def serve(services: Services, ports: list[Port], mailbox: Mailbox[None]) -
     connections: set[trio.SocketStream] = set()
 
     @visits.observed
+    @front
     async def app(scope: Any, receive: Any, send: Any) -> None:
         chosen = traffic if traffic.claims(scope) else dashboard if dashboard.claims(scope) else control
         await chosen(scope, receive, send)
@@ -79,7 +83,7 @@ async def serve(services: Services, ports: list[Port], mailbox: Mailbox[None]) -
         try:
             await _Connection(ASGIWrapper(app), settings, WorkerContext(None), {}, stream).run()
         except* Exception as failures:
-            log.warning("dropped a connection", cause=_place_of(failures))
+            log.warning("dropped a connection", cause=place_of(failures))
         finally:
             connections.remove(plain)
 
@@ -110,7 +114,7 @@ class _Settings(hypercorn.Config):
     errorlog = logging.getLogger("hypercorn")
 
 
-def _place_of(error: BaseException) -> str:
+def place_of(error: BaseException) -> str:
     """Without its message, which may quote a request and its key."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
