@@ -18,6 +18,15 @@ PROGRAM = (sys.executable, "-m", "agentenv.cli")
 WAIT_SECONDS_MAX = 120
 
 
+def local_home(server, directory):
+    """A home as that of a server that made its own key. A test's server is given one, and stores none."""
+    home = directory / "home"
+    (home / "secrets").mkdir(parents=True)
+    (home / "secrets/api-key").write_text(f"{server.api_key}\n")
+    (home / "server.json").symlink_to(server.home / "server.json")
+    return home
+
+
 class Aenv:
     """It sees none of this machine's settings or servers: only `variables`, and a home in `directory`."""
 

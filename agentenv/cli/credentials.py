@@ -79,7 +79,7 @@ def _stored() -> Iterator[Credentials]:
     except FileNotFoundError:
         pass
     except PermissionError:
-        remedy = "use sudo, or save the key with `sudo aenv auth --print-key | aenv auth`"
+        remedy = "use sudo, or save the key with `sudo aenv auth --export | aenv auth`"
         raise Failure(f"only root may read the key of this host's server; {remedy}") from None
 
 

@@ -107,6 +107,19 @@ def environment(command: Function) -> Function:
     return merged
 
 
+def _login(context: click.Context, parameter: click.Parameter, username: str | None) -> dict[str, str] | None:
+    if username is None or context.resilient_parsing:
+        return None
+    if sys.stdin.isatty():
+        return {"username": username, "password": click.prompt("Registry password", hide_input=True, err=True)}
+    return {"username": username, "password": sys.stdin.read().rstrip("\r\n")}
+
+
+login = click.option(
+    "--registry-user", "login", metavar="NAME", callback=_login, help="Its password is asked for, or piped in."
+)
+
+
 def output(command: Function) -> Function:
     """The command gets `form`."""
 

@@ -9,9 +9,10 @@ import stat
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import click
 import pytest
 
-from tests.aenv import Aenv
+from tests.aenv import Aenv, local_home
 from tests.registry import busybox_image, running_registry
 from tests.running_server import eventually
 
@@ -76,13 +77,10 @@ def test_auth_saves_a_checked_key_that_only_its_owner_can_read(server, tmp_path)
 
 
 def test_on_the_servers_host_nothing_needs_setting(server, box, tmp_path):
-    home = tmp_path / "home"
-    (home / "secrets").mkdir(parents=True)
-    (home / "secrets/api-key").write_text(f"{server.api_key}\n")  # A test's server is given its key, and stores none.
-    (home / "server.json").symlink_to(server.home / "server.json")
-    (tmp_path / "aenv.toml").write_text(f'home_path = "{home}"')
+    (tmp_path / "aenv.toml").write_text(f'home_path = "{local_home(server, tmp_path)}"')
     aenv = Aenv(tmp_path, AENV_HOME_PATH="", AENV_CONFIG_PATH="aenv.toml")
     assert box in aenv("ls", "-q")
+    assert aenv("auth", "--export").split() == [server.url, server.api_key]
     assert f"export E2B_SANDBOX_URL={server.url}\n" in aenv("env")
     assert box in Aenv(tmp_path, **server.client_variables)("ls", "-q")
 
@@ -269,6 +267,29 @@ def test_top_shows_running_sandboxes(aenv, box):
             terminal.expect(rf"{box} +base +\d+% of 1 +[\d.]+ MiB / ")
 
 
+def test_steps_are_listed_compared_and_returned_to(aenv):
+    def step_of(word):
+        steps = aenv.json("tree", made)["steps"]
+        return next((each["step"] for each in steps if word in str(each["commands"])), False)
+
+    made = aenv("start", "-d", "--checkpoints")
+    aenv("exec", made, "sh", "-c", "echo one > note")
+    first = eventually(lambda: step_of("echo one"))
+    aenv.fails("exec", made, "sh", "-c", 'echo "$0" > note; touch "$0"; exit 3', HOSTILE, status=3)
+    second = eventually(lambda: step_of("exit 3"))
+    screen = aenv.screen("diff", made, first, second, "--path", "/home/user", "-p")
+    assert f"A /home/user/{ESCAPED}\n" in screen and "M /home/user/note\n" in screen and "-one" in screen
+    assert all(line.isprintable() for line in click.unstyle(screen).split("\n"))
+
+    child = aenv("fork", made, "--step", second, "--clock", "2030-01-01T00:00:00Z", "--seed", 7)
+    assert aenv("exec", child, "date", "+%Y") == "2030"
+    assert aenv("rollback", made, first) == f"Rolled {made} back to step {first}"
+    assert aenv("exec", made, "cat", "note") == "one"
+    eventually(lambda: step_of("cat note"))
+    screen = aenv.screen("tree", made)
+    assert re.search(rf"├─ {second} +.*exit 3.* 3 ", screen) and all(map(str.isprintable, screen.split("\n")))
+
+
 # Templates, snapshots and volumes
 
 
@@ -304,7 +325,7 @@ def test_build_sends_only_the_wanted_context_and_shows_its_log(aenv, server, tmp
     aenv("template", "delete", "cli-app")
 
 
-def test_snapshots_start_and_travel_as_files(aenv, image, tmp_path):
+def test_snapshots_start_and_travel(aenv, image, tmp_path):
     made = aenv("start", "--cold", image, "-d", "--memory-mb", 256, "--disk-mb", 2048)
     aenv("exec", made, "sh", "-c", "echo kept > /note")
     assert aenv("snapshot", "create", made[:8], "--name", "cli-snap") == "Created snapshot cli-snap:default"
@@ -313,7 +334,11 @@ def test_snapshots_start_and_travel_as_files(aenv, image, tmp_path):
     assert stat.S_IMODE((tmp_path / "file").stat().st_mode) == 0o600
     aenv("snapshot", "import", "file", "--name", "cli-copy", "--with-memory")
     assert aenv("exec", aenv("start", "-d", "cli-copy"), "cat", "/note") == "kept"
-    aenv("snapshot", "rm", "cli-snap", "cli-copy")
+    pushed = f"{image}-snapshot"
+    assert "sha256:" in aenv("snapshot", "push", "cli-snap", pushed, "--registry-user", "me", input=b"password\n")
+    aenv("snapshot", "pull", pushed, "--name", "cli-pulled", "--with-memory")
+    assert aenv("exec", aenv("start", "-d", "cli-pulled"), "cat", "/note") == "kept"
+    aenv("snapshot", "rm", "cli-snap", "cli-copy", "cli-pulled")
     assert "usage" in aenv.json("gc") and "WOULD FREE" in aenv.screen("gc", "--dry-run")
 
 

@@ -33,6 +33,7 @@ COLUMNS: display.Columns = {
 @options.cpu
 @options.memory
 @click.option("--disk-size-mb", "--disk-mb", "disk", type=click.IntRange(min=1), metavar="MIB", help="With --cold.")
+@options.login
 @options.timeout
 @click.option("--on-timeout", type=click.Choice(["pause", "kill"]), help="By default as the server is set: pause.")
 @click.option("--auto-resume", is_flag=True, help="Let traffic wake it when it is paused.")
@@ -51,6 +52,7 @@ def start(
     cpu: int | None,
     memory: int | None,
     disk: int | None,
+    login: dict[str, str] | None,
     timeout: int,
     on_timeout: str | None,
     auto_resume: bool,
@@ -66,8 +68,8 @@ def start(
 
     TARGET is a template or a snapshot, by default `base`. Leaving the shell does not end the sandbox.
     """
-    if disk and not cold:
-        raise click.UsageError("--disk-size-mb needs --cold: a template's disk has its size already")
+    if (disk or login) and not cold:
+        raise click.UsageError(f"{'--disk-size-mb' if disk else '--registry-user'} needs --cold, and an image")
     request = {
         "cpuCount": cpu,
         "memoryMB": memory,
@@ -83,7 +85,8 @@ def start(
     if cold:
         if sys.stderr.isatty():
             display.say(f"Starting {target}. The first time, that takes a pull and a boot.", aside=True)
-        sandbox = api.post("/sandboxes-cold", request | {"image": target, "diskSizeMB": disk}, patient=True)
+        image = {"image": target, "diskSizeMB": disk, "credentials": login}
+        sandbox = api.post("/sandboxes-cold", request | image, patient=True)
     else:
         sandbox = templates.with_reference(
             api, target, lambda found: api.post("/sandboxes", request | {"templateID": found}, patient=True)

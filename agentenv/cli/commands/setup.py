@@ -12,15 +12,15 @@ from agentenv.cli.api import Api
 @click.command()
 @click.option("--url", help="The server. By default the one on this host.")
 @click.option("--status", is_flag=True, help="Only say which server and key are in use, and check them.")
-@click.option("--print-key", is_flag=True, help="Only print the key that is in use.")
+@click.option("--export", is_flag=True, help="Only print the address and the key, for another `aenv auth` to read.")
 @click.pass_obj
-def auth(api: Api, url: str | None, status: bool, print_key: bool) -> None:
+def auth(api: Api, url: str | None, status: bool, export: bool) -> None:
     """Save a server's address and your key.
 
     It asks for both. From a pipe it reads the key, or the address and the key on a line each.
     """
-    if print_key:
-        click.echo(api.credentials.key)
+    if export:
+        click.echo(f"{api.credentials.url}\n{api.credentials.key}")
     elif status:
         _check(api)
         display.say(f"Using {api.credentials.url}, with the key from {api.credentials.source}")

@@ -9,10 +9,15 @@ from agentenv.cli.api import Api, only_match, segment
 from agentenv.cli.commands import templates
 from agentenv.cli.failures import Failure
 
+_arrival = options.together(
+    click.option("--name", required=True, help="NAME or NAME:TAG."),
+    click.option("--with-memory", is_flag=True, help="Keep its processes too, not only its disks. For admins."),
+)
+
 
 @click.group(cls=options.Group, commands=[templates.delete])
 def snapshot() -> None:
-    """Take, list, export and import snapshots (snap)."""
+    """Take, list and move snapshots (snap)."""
 
 
 @snapshot.command()
@@ -61,8 +66,7 @@ def export(api: Api, reference: str, file: Path, force: bool) -> None:
 
 @snapshot.command("import")
 @click.argument("file", type=options.FILE)
-@click.option("--name", required=True, help="NAME or NAME:TAG.")
-@click.option("--with-memory", is_flag=True, help="Keep its processes too, not only its disks. For admins.")
+@_arrival
 @click.pass_obj
 def import_file(api: Api, file: Path, name: str, with_memory: bool) -> None:
     """Make a snapshot of an exported file."""
@@ -72,6 +76,32 @@ def import_file(api: Api, file: Path, name: str, with_memory: bool) -> None:
         api.open("POST", path, streams.reading(content, file.name), {"name": name}, patient=True) as reply,
     ):
         display.say(f"Created snapshot {api.decode(reply)['snapshotID']}")
+
+
+@snapshot.command()
+@click.argument("reference", metavar="SNAPSHOT", shell_complete=templates.complete)
+@click.argument("image")
+@options.login
+@click.pass_obj
+def push(api: Api, reference: str, image: str, login: dict[str, str] | None) -> None:
+    """Send a snapshot or a template to a registry, with its memory and its variables."""
+    request = {"image": image, "credentials": login}
+    pushed = templates.with_reference(
+        api, reference, lambda name: api.post(f"/snapshots/{segment(name)}/push", request, patient=True)
+    )
+    display.say(f"Pushed {pushed['image']} ({pushed['digest']})")
+
+
+@snapshot.command()
+@click.argument("image")
+@_arrival
+@options.login
+@click.pass_obj
+def pull(api: Api, image: str, name: str, with_memory: bool, login: dict[str, str] | None) -> None:
+    """Make a snapshot of one that was pushed."""
+    path = "/admin/snapshots/pull" if with_memory else "/snapshots/pull"
+    pulled = api.post(path, {"image": image, "name": name, "credentials": login}, patient=True)
+    display.say(f"Created snapshot {pulled['snapshotID']}")
 
 
 @click.group(cls=options.Group)

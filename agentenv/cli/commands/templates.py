@@ -61,6 +61,7 @@ def with_reference(api: Api, reference: str, use: Callable[[str], Json]) -> Json
 _build_options = options.together(
     options.cpu,
     options.memory,
+    options.login,
     click.option("--start-cmd", metavar="COMMAND", help="What is running in each new sandbox."),
     click.option("--ready-cmd", metavar="COMMAND", help="Succeeds once the start command is ready."),
     click.option("--probe", type=click.IntRange(1, 65535), metavar="PORT", help="Ready once this port listens."),
@@ -163,6 +164,7 @@ def _building(
     *,
     cpu: int | None,
     memory: int | None,
+    login: dict[str, str] | None,
     start_cmd: str | None,
     ready_cmd: str | None,
     probe: int | None,
@@ -179,7 +181,8 @@ def _building(
         ready_cmd = f"{BUSYBOX} grep -qs ':{probe:04X} [0:]* 0A' /proc/net/tcp /proc/net/tcp6"
     registered = api.post("/v3/templates", {"name": name, "cpuCount": cpu, "memoryMB": memory})
     template_id, build_id = registered["templateID"], registered["buildID"]
-    request = {"startCmd": start_cmd, "readyCmd": ready_cmd, "force": no_cache}
+    registry = login and {"type": "registry", **login}
+    request = {"startCmd": start_cmd, "readyCmd": ready_cmd, "force": no_cache, "fromImageRegistry": registry}
     yield template_id, request
     api.post(f"/templates/{template_id}/builds/{build_id}/dockerfile", request, patient=True)
     display.say(f"Created template {template_id} (build {build_id})")
