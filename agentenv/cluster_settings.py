@@ -1,4 +1,4 @@
-"""The operator's `[cluster]`, `[gateway]` and `[scheduler]` sections. Outside `cluster/`, which one node never loads."""
+"""The operator's `[cluster]`, `[gateway]` and `[scheduler]` sections. Every server loads this, unlike `cluster/`."""
 
 from typing import Annotated, Literal
 
