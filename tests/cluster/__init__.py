@@ -1,0 +1,1 @@
+"""A real fleet: etcd, SeaweedFS, two schedulers, two gateways and three nodes."""
