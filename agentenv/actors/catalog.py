@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import assert_never
 
@@ -91,6 +91,7 @@ class Catalog:
     def __init__(self, repository: Repository, layers: Layers, quotas: Quotas) -> None:
         self._repository, self._layers, self._quotas = repository, layers, quotas
         self._take_over(*repository.load({}))
+        self.on_change: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint  # A fleet tells the other nodes.
 
     def _take_over(self, templates: dict[str, Template], snapshots: dict[str, Snapshot]) -> None:
         self.templates, self.snapshots = templates, snapshots
@@ -131,7 +132,10 @@ class Catalog:
         for _ in range(SWAPS_MAX):
             await self._refresh()
             with suppress(Changed):
-                return await self._change(message)
+                reply = await self._change(message)
+                if not isinstance(message, Refresh):
+                    await self.on_change()
+                return reply
         raise Changed("other nodes keep changing this template; retry")
 
     async def _refresh(self) -> None:

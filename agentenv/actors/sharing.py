@@ -36,7 +36,7 @@ class Sharing:
             node.restorer.traces = node.supervisor.child("traces", traces.run)
         if self._shared:
             # Apart, so that a long upload delays neither the news of other nodes nor the freeing of space.
-            for name, job in (("follower", self._follow), ("uploader", self._upload), ("evictor", self._evict)):
+            for name, job in (("follower", self.follow), ("uploader", self._upload), ("evictor", self._evict)):
                 node.supervisor.child(name, partial(repeat, job, node.config.snapshot.sync_secs))
 
     async def find(self, sandbox_id: str, team: str) -> Sandbox:
@@ -89,7 +89,7 @@ class Sharing:
 
         await gather(*[work] * OFFERS_AT_ONCE)
 
-    async def _follow(self) -> None:
+    async def follow(self) -> None:
         node = self._node
         await node.templates.ask(catalog.Refresh())
         self._custodies = await in_thread(node.repository.read_all, "sandboxes", Custody, self._custodies)
