@@ -166,7 +166,9 @@ class _OpenBlob:
         offset, size = _span(content, neighbours)
 
         async def is_right(data: bytes) -> bool:
-            return await self._in_thread(partial(checker.matches, neighbours[0], data))
+            with contextlib.suppress(errors.Damaged):  # Harm to the digests must not fail a read of a whole blob.
+                return await self._in_thread(partial(checker.matches, neighbours[0], data))
+            return False
 
         data = await ask(self._blob, offset, size, is_right)
         return await self._in_thread(partial(self._keep, neighbours, data)) if data else None

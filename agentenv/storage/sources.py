@@ -75,7 +75,8 @@ def _read_file(place: InFile, offset: int, size: int) -> bytes:
         with opened(place.path) as fd:
             return os.pread(fd, size, place.offset + offset)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        if Path(place.path).parent.name == "blobs" and not Path(place.path).parent.exists():
+        folder = Path(place.path).parent
+        if folder.name == "blobs" and not folder.exists():  # A collection leaves that, even if it is empty.
             raise errors.Unavailable(f"the repository that has {place.path} is not mounted") from None
         raise errors.Damaged(f"there is no file {place.path}") from None
     except OSError as error:

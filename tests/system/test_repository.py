@@ -240,7 +240,6 @@ def test_what_one_start_touched_of_disk_and_memory_is_fetched_ahead_of_the_next(
         return most and count == len(front.blob_reads)
 
     disk_again, memory_again = fetched_for_the_work(later, has_prefetched)
-    print(f"bytes fetched for the work: disk {disk} then {disk_again}, memory {memory} then {memory_again}")
     assert disk_again < disk / 4
     assert memory_again < memory / 4
 

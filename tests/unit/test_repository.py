@@ -14,9 +14,11 @@ from agentenv.actors.holdings import Holdings
 from agentenv.errors import Damaged, Invalid, Unavailable
 from agentenv.model import Context, Machine, Snapshot, Template, new_id
 from agentenv.storage import garbage, kits, layers
+from agentenv.storage.fetching import Blob
 from agentenv.storage.objects import PART_BYTES_MIN, Bucket, Directory
 from agentenv.storage.packing import pack
 from agentenv.storage.repository import Changed, Repository, snapshot_key
+from agentenv.storage.sources import Reader
 from agentenv.storage.twins import Twins
 from tests.remote_layers import running_front
 from tests.s3 import running_s3
@@ -185,6 +187,15 @@ def test_a_repository_that_has_gone_is_an_outage_and_not_an_empty_one(opened):
         with pytest.raises(Unavailable, match="unmounted or replaced"):
             repository.change_custody("some", lambda _: None)
         opened().identify()
+
+
+def test_a_blob_in_an_unmounted_directory_is_awaited_and_one_that_is_deleted_is_not(tmp_path):
+    read, blob = Reader(tmp_path, None).read, Blob(Directory(tmp_path).place("blobs/one"), "", 1)
+    with pytest.raises(Unavailable, match="not mounted"):
+        read(blob, 0, 1)
+    (tmp_path / "blobs").mkdir()
+    with pytest.raises(Damaged):
+        read(blob, 0, 1)
 
 
 def test_kits_are_collected_once_no_snapshot_or_node_needs_them(opened, monkeypatch):
