@@ -5,7 +5,7 @@ BIN := .venv/bin
 PACKAGES := debian-archive-keyring e2fsprogs iproute2 mmdebstrap nftables python3-venv util-linux zstd
 TEST_PACKAGES := chromium patchelf shellcheck skopeo systemd umoci $(if $(shell command -v npm),,npm)
 
-.PHONY: setup setup-tests demo serve dist test test-unit bench lint types fmt lock
+.PHONY: setup setup-tests demo serve dist test test-unit test-cluster bench lint types fmt lock
 
 setup: .venv/installed
 	@$(call install,$(PACKAGES))
@@ -35,6 +35,10 @@ test: setup-tests lint types
 
 test-unit: setup-tests
 	$(SUDO) $(BIN)/pytest tests/unit
+
+# With ALL=1, every single-node test that can runs through a gateway too.
+test-cluster: setup-tests
+	$(SUDO) env AENV_TEST_ALL=$(ALL) $(BIN)/pytest tests/cluster
 
 bench: setup-tests
 	$(SUDO) $(BIN)/python -m benches $(SUITES)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from agentenv.cluster_settings import ClusterConfig, GatewayConfig, SchedulerConfig
 from agentenv.errors import Invalid
 from agentenv.images.build_settings import BuildConfig
 from agentenv.images.settings import ImageConfig
@@ -133,6 +134,9 @@ class Config(Section, frozen=True):
     build: BuildConfig = BuildConfig()
     custom_extension: ExtensionConfig = ExtensionConfig()
     node_identity: NodeIdentityConfig = NodeIdentityConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    gateway: GatewayConfig = GatewayConfig()
+    scheduler: SchedulerConfig = SchedulerConfig()
 
     def __post_init__(self) -> None:
         _check_address("api_addr (API_ADDR)", self.api_addr)
@@ -178,6 +182,8 @@ def load(file: Path | None, environment: Mapping[str, str]) -> Config:
     except tomllib.TOMLDecodeError as error:
         raise Invalid(f"{file} is not valid TOML: {error}") from None
     settings |= {key: environment[name] for name, key in _VARIABLES.items() if environment.get(name)}
+    if environment.get("AENV_NODE_ID") and isinstance(identity := settings.setdefault("node_identity", {}), dict):
+        identity["node_id"] = environment["AENV_NODE_ID"]
     try:
         return msgspec.convert(settings, Config)
     except msgspec.ValidationError as error:

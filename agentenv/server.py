@@ -7,8 +7,10 @@ import os
 import resource
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import structlog
@@ -37,6 +39,8 @@ def main() -> None:
     make_ca = commands.add_parser("make-ca", help="make a private CA and a wildcard certificate for the TLS port")
     make_ca.add_argument("domain", metavar="DOMAIN", help="such as sandboxes.example.com, with :PORT unless it is 443")
     commands.add_parser("uninstall", help="end running sandboxes, and take all but the home off this host")
+    commands.add_parser("gateway", help="be the one address of a fleet of nodes")
+    commands.add_parser("scheduler", help="place a fleet's sandboxes, and keep its state in etcd")
     arguments = parser.parse_args()
     try:
         config = load(arguments.config, os.environ)
@@ -44,21 +48,28 @@ def main() -> None:
         if arguments.command == "make-ca":
             print(tls.make_ca(config, arguments.domain), end="")
             return
+        if arguments.command in ("gateway", "scheduler"):
+            _run_until_signal(partial(import_module(f"agentenv.cluster.{arguments.command}").run, config))
+            return
         if os.geteuid() != 0:
             raise Invalid("the server must run as root: it makes namespaces, cgroups and FUSE mounts")
         if arguments.command == "uninstall":
             uninstall(config)
             return
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # VMMs inherit it. A core holds secrets or a guest's memory.
-        with ungrouped():
-            trio.run(_run_until_signal, config, [] if arguments.setup_only else listener.bind(config))
+        _run_until_signal(partial(_run, config, [] if arguments.setup_only else listener.bind(config)))
     except AgentEnvError as error:
         sys.exit(f"aenv-server: {error}")
 
 
-async def _run_until_signal(config: Config, ports: list[listener.Port]) -> None:
+def _run_until_signal(job: Callable[[], Awaitable[None]]) -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # VMMs inherit it. A core holds secrets or a guest's memory.
+    with ungrouped():
+        trio.run(_until_signal, job)
+
+
+async def _until_signal(job: Callable[[], Awaitable[None]]) -> None:
     async def stop_on_signal() -> None:
         await anext(signals)
         log.info("stopping; running sandboxes carry on")
@@ -67,13 +78,19 @@ async def _run_until_signal(config: Config, ports: list[listener.Port]) -> None:
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(stop_on_signal)
-            await _run(config, ports)
+            await job()
             nursery.cancel_scope.cancel()
 
 
 async def _run(config: Config, ports: list[listener.Port]) -> None:
-    async with open_node(config) as node, trio.open_nursery() as nursery:
+    async with open_node(config) as node, AsyncExitStack() as stack:
         services = Services(node)
+        serve = partial(listener.serve, services, ports)
+        if ports and config.cluster.schedulers:
+            from agentenv.cluster.member import joined  # Here, so that a node on its own does not pay for it.
+
+            serve = partial(serve, front=(await stack.enter_async_context(joined(services))).front)
+        nursery = await stack.enter_async_context(trio.open_nursery())
         if node.accelerator == "tcg":
             log.warning("guests are emulated, which is about 10 times slower than KVM")
         root = Supervisor("rest_for_one")
@@ -89,7 +106,7 @@ async def _run(config: Config, ports: list[listener.Port]) -> None:
             write_durably(config.home / "server.json", json.dumps({"version": 1, "api_addr": config.api_addr}).encode())
         node.restorer.keep_ready(base)
         gc.freeze()  # What exists by now stays, so later collections need not walk it.
-        root.child("http", partial(listener.serve, services, ports))
+        root.child("http", serve)
         log.info(
             "listening", address=config.api_addr, tls_address=config.tls.listen_addr or None, home=str(config.home)
         )

@@ -7,8 +7,9 @@ import platform
 import re
 from pathlib import Path
 
-from benches import api, blocks, builds, density, gvisor, images, main_job, network, repository, traffic
+from benches import api, blocks, builds, cluster, density, gvisor, images, main_job, network, repository, traffic
 from tests import registry, s3
+from tests.cluster import programs
 from tests.prepared import ROOT, download
 from tests.running_server import enter_closed_network
 
@@ -21,6 +22,7 @@ SUITES = {
     "builds": builds,
     "blocks": blocks,
     "density": density,
+    "cluster": cluster,
     "repository": repository,
 }
 
@@ -56,6 +58,7 @@ def main():
     download()
     registry.download()
     s3.download()
+    programs.download()
     gvisor.download()
     blocks.download()
     enter_closed_network()

@@ -2,13 +2,14 @@
 
 from agentenv.vmm import interpreter_image
 from tests import clients, container_images, distribution, harnesses, prepared, registry, s3
+from tests.cluster import programs
 
 
 def download_all():
     prepared.download()
     with prepared.building("download"):
         interpreter_image.tree(prepared.DEPS)
-    for module in (clients, container_images, distribution, harnesses, registry, s3):
+    for module in (clients, container_images, distribution, harnesses, programs, registry, s3):
         module.download()
 
 

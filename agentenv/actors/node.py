@@ -6,7 +6,7 @@ import re
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from typing import assert_never
@@ -173,7 +173,8 @@ class Node:
             platform=self.platform,
         )
         self.starts: Counter[bool] = Counter()  # By whether they worked.
-        self._id_seed = files.read_or_create(home / "secrets" / "sandbox-id-seed", secrets.token_hex(32))
+        self.place_fork: Callable[[Start], Awaitable[Sandbox]] = self.start_fork  # A fleet may pick another node.
+        self.id_seed = files.read_or_create(home / "secrets" / "sandbox-id-seed", secrets.token_hex(32))
 
         tree.child("storage", storage_tree)
         self.templates = tree.child("templates", self.catalog.run)
@@ -271,6 +272,13 @@ class Node:
                 await self._abandoned.wait()
                 await trio.sleep(REVIVE_SECONDS)
 
+    def keyed_id(self, team: str, idempotency_key: str) -> str:
+        """A repeated request leads to the same id, and so to the same actor, also after a restart."""
+        return new_id(hmac.digest(self.id_seed.encode(), f"{team}/{idempotency_key}".encode(), "sha256"))
+
+    async def start_fork(self, request: Start) -> Sandbox:
+        return await self.steps.confirm_pins(await self._start(request))
+
     async def _start(self, request: Start) -> Sandbox:
         try:
             started = await self.sandbox(request.sandbox.id).ask(request)
@@ -296,12 +304,11 @@ class Node:
 
     async def _create(self, request: Create) -> Sandbox:
         snapshot, settings, key = request.snapshot, request.settings, request.idempotency_key
-        # A repeated request leads to the same id, and so to the same actor, also after a restart.
-        keyed = hmac.digest(self._id_seed.encode(), f"{settings.team}/{key}".encode(), "sha256") if key else None
+        sandbox_id = self.keyed_id(settings.team, key) if key else new_id()
         context = replace(snapshot.context, env=snapshot.context.env | request.env)
         if (size := len(msgspec.msgpack.encode((context.env, context.user, context.workdir)))) > ENV_BYTES_MAX:
             raise Invalid(f"with its template's, the variables have {size} bytes; the limit is {ENV_BYTES_MAX}")
-        wanted = _starting(new_id(keyed), snapshot, settings, context, request.timeout_seconds)
+        wanted = _starting(sandbox_id, snapshot, settings, context, request.timeout_seconds)
         self.extension.check(settings.extension_params)
         steps_kept(settings.metadata)
         if wanted.id in self.records.table and wanted.id not in self.records.sandboxes:
@@ -319,8 +326,7 @@ class Node:
             seconds = parent.timeout_seconds if request.timeout_seconds is None else request.timeout_seconds
             child = _starting(new_id(), parent.snapshot, parent.settings, parent.context, seconds)
             try:
-                started = await self._start(Start(replace(child, origin=parent.origin), clones=request.count))
-                return await self.steps.confirm_pins(started)
+                return await self.place_fork(Start(replace(child, origin=parent.origin), clones=request.count))
             except AgentEnvError as error:
                 return error
 

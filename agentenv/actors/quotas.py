@@ -29,10 +29,10 @@ class Quotas:
             own = [each for each in everyone.values() if each.settings.team == team]
             running = [each for each in own if each.state != "paused" or each is sandbox or each.id in self._starting]
             memory_mib = sum(each.snapshot.machine.memory_mib for each in running)
-            _check(team, "sandboxes", len(running), quota.running_sandboxes)
-            _check(team, "MiB of sandbox memory", memory_mib, quota.running_memory_mib)
+            check(team, "sandboxes", len(running), quota.running_sandboxes)
+            check(team, "MiB of sandbox memory", memory_mib, quota.running_memory_mib)
             if sandbox.state == "starting":
-                _check(team, "sandboxes, paused ones included", len(own), quota.sandboxes)
+                check(team, "sandboxes, paused ones included", len(own), quota.sandboxes)
         self._starting[sandbox.id] = sandbox
         try:
             yield
@@ -41,10 +41,10 @@ class Quotas:
 
     def check_templates(self, team: str, count: int) -> None:
         if quota := self._accounts.quotas.get(team):
-            _check(team, "templates and snapshots", count, quota.templates)
+            check(team, "templates and snapshots", count, quota.templates)
 
 
-def _check(team: str, what: str, wanted: int, limit: int | None) -> None:
+def check(team: str, what: str, wanted: int, limit: int | None) -> None:
     if limit is not None and wanted > limit:
         # Harnesses wait for a free place when they see "maximum number of concurrent".
         raise OverQuota(f"team {team!r} has reached its maximum number of concurrent {what} ({limit})")

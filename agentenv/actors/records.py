@@ -1,6 +1,6 @@
 """The durable record of each sandbox: it says what should exist, and an actor's start makes it so."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 from agentenv.errors import NotFound
 from agentenv.model import Ending, Sandbox
@@ -17,6 +17,10 @@ class Records:
     def __init__(self, database: Database) -> None:
         self.table = Table(database, "sandboxes", Sandbox)  # Lately ended ones too, to say what became of them.
         self.sandboxes = _Live(self.table)
+        self.write: Callable[[Sandbox], Awaitable[None]] = self.store  # A fleet puts its bindings in between.
+
+    async def store(self, sandbox: Sandbox) -> None:
+        await self.table.put(sandbox.id, sandbox)
 
     def find(self, sandbox_id: str, team: str | None = None) -> Sandbox:
         """A running or paused sandbox. Another team's does not exist."""

@@ -53,7 +53,7 @@ class Ledger:
         return replace(sandbox, state=TRANSITIONS[sandbox.state][event], history=history, **changes)
 
     async def write(self, sandbox: Sandbox) -> None:
-        await self._records.table.put(self.id, sandbox)
+        await self._records.write(sandbox)
         self._lease.hold(sandbox.snapshot.layers)
 
     async def write_ending(self, reason: Reason, message: str) -> None:
