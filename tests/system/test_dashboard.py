@@ -97,7 +97,7 @@ def test_no_call_passes_without_a_key_and_only_calls_are_open_to_other_origins(s
     assert server.http.get("/overview", params={"search": sandbox.sandbox_id}).json()["matches"] == 0, "another team's"
 
 
-def test_sandboxes_are_listed_forked_drawn_paused_and_killed(page, sandbox, team):
+def test_sandboxes_are_listed_forked_paused_and_killed(page, sandbox, team):
     expect(page.get_by_role("row").filter(has_text=sandbox.sandbox_id)).to_contain_text(MARKUP)
     page.get_by_role("link", name=sandbox.sandbox_id).click()
     expect(page.locator("dl")).to_contain_text(MARKUP)
@@ -125,6 +125,35 @@ def test_sandboxes_are_listed_forked_drawn_paused_and_killed(page, sandbox, team
     press(page, "Kill it for good")
     expect(page.get_by_text("ended: it was killed")).to_be_visible()
     assert team.get(f"/sandboxes/{child}").status_code == 404
+
+
+def test_a_family_is_drawn_with_its_steps(page, team):
+    def steps():
+        return team.get(f"{path}/steps").json()["steps"]
+
+    root = Sandbox.create(metadata={"agentenv.checkpoints": "true"})
+    path = f"/sandboxes/{root.sandbox_id}"
+    root.commands.run("true")
+    eventually(lambda: len(steps()) == 2)
+    root.commands.run(f"false '{MARKUP}'", background=True)
+    eventually(lambda: len(steps()) == 3)
+    first, failed = (each["step"] for each in steps()[1:])
+    child = team.post(f"{path}/fork", json={"step": first}).raise_for_status().json()[0]["sandbox"]["sandboxID"]
+
+    go(page, f"forks/{child}")
+    page.get_by_role("button", name=f"Step {failed}").click()
+    expect(page.locator("dl")).to_contain_text(re.compile(f"exit 1.*{re.escape(MARKUP)}"))
+    at = {
+        name: page.get_by_role("button", name=name).bounding_box()
+        for name in (f"Step {first}", f"Step {failed}", root.sandbox_id, child)
+    }
+    assert at[f"Step {first}"]["x"] < at[f"Step {failed}"]["x"] == pytest.approx(at[child]["x"], abs=2)
+    assert at[f"Step {failed}"]["x"] < at[root.sandbox_id]["x"] and at[root.sandbox_id]["y"] < at[child]["y"]
+    picture(page, "forks")
+    page.get_by_role("button", name=child).click()
+    expect(page.get_by_role("heading", level=1)).to_have_text(child)
+    for each in (child, root.sandbox_id):
+        team.delete(f"/sandboxes/{each}").raise_for_status()
 
 
 def test_the_terminal_runs_a_shell_that_outlives_a_pause_and_ends_with_its_view(page, sandbox):

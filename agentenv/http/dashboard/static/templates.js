@@ -63,7 +63,7 @@ export function template({ main, id, signal, poll }) {
       build.offset += logEntries.length;
       append(lines, logEntries);
       const note = build.offset > LOG_LINES_MAX ? `These are the last ${number(LOG_LINES_MAX)} lines.` : !build.offset && "This build has no log.";
-      update(outcome, reason && h("p.problem", h("bdi", reason.message)), note && empty(note));
+      update(outcome, reason && h("p.problem", h("bdi", reason.message.split("\n")[0])), note && empty(note));
       if (logEntries.length < LOG_PAGE) return void (build.isWhole = status === "ready" || status === "error");
     }
   }
