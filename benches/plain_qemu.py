@@ -138,19 +138,25 @@ async def open_bench(accelerator):
                     await bench.end()
 
 
+async def make_bases(bench):
+    """The bare method's memory and device state, and stock QEMU's file, of one guest."""
+    booted = await bench.spawn(boot=True)
+    await booted.run()
+    await booted.channel.wait_for_boot()
+    booted.channel.greet()
+    await booted.channel.wake(IDENTITY).answer()
+    await run_script(booted.channel, stock._FIRST_USE)
+    await booted.channel.call(wire.WarmUp(), wire.Done)
+    base, state = await bench.bare_flatten(booted, [])
+    saved = await bench.stock_save(booted)
+    os.sync()
+    await bench.end()
+    return base, state, saved
+
+
 async def measure(samples, rounds, accelerator):
     async with open_bench(accelerator) as bench:
-        booted = await bench.spawn(boot=True)
-        await booted.run()
-        await booted.channel.wait_for_boot()
-        booted.channel.greet()
-        await booted.channel.wake(IDENTITY).answer()
-        await run_script(booted.channel, stock._FIRST_USE)
-        await booted.channel.call(wire.WarmUp(), wire.Done)
-        base, state = await bench.bare_flatten(booted, [])
-        saved = await bench.stock_save(booted)
-        os.sync()
-        await bench.end()
+        base, state, saved = await make_bases(bench)
         for _ in range(rounds):
             await _one_sandbox(bench, samples, base, state, saved)
         await _forks(bench, samples, rounds, base, state, saved)

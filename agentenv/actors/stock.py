@@ -58,7 +58,7 @@ async def _ensure(node: Node, recipe: _Recipe) -> Snapshot:
     machine = Machine(config.vcpu_count, max(config.mem_size_mib, recipe.memory_mib_min), config.disk_size_mib)
     with suppress(NotFound):
         _, found = node.catalog.resolve(None, recipe.name)
-        if (found.kit, found.accelerator) == (node.kit, node.accelerator) and (found.machine, found.context) == (
+        if node.platform.is_own(found) and (found.machine, found.context) == (
             machine,
             recipe.context,
         ):

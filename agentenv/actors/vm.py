@@ -23,13 +23,12 @@ from agentenv.net.network import Egress, Network
 from agentenv.net.policy import Policy
 from agentenv.net.requests import Secrets
 from agentenv.net.slot import Slot
-from agentenv.storage.memory import Ram
 from agentenv.supervisor import Address
 from agentenv.tasks import gather, in_thread, within
 from agentenv.vmm import process
 from agentenv.vmm.cgroups import Cgroups
 from agentenv.vmm.channel import Channel, ChannelClosed, GuestError, Pending
-from agentenv.vmm.console import open_console, read_console
+from agentenv.vmm.console import adopt_console, open_console, read_console
 from agentenv.vmm.driver import Hardware, VmmGone
 from agentenv.vmm.jail import Jail
 from agentenv.vmm.kit import require_supported
@@ -87,10 +86,6 @@ class Vm:
     @property
     def memory_bytes(self) -> int:
         return self.machine.memory_mib << 20
-
-    @property
-    def ram(self) -> Ram:
-        return self.vmm.ram(self.memory_bytes)
 
     def console(self) -> str:
         return "" if self._console_fd is None else read_console(self._console_fd)
@@ -249,7 +244,7 @@ class Vms:
             except (FileNotFoundError, ProcessLookupError):
                 raise VmmGone("the VMM has ended") from None
             on_failure.callback(slot.close)
-            vm = Vm(self, record, machine, slot, None)
+            vm = Vm(self, record, machine, slot, adopt_console(record.pid))
             on_failure.callback(vm.close, "the server could not take the sandbox over")
             with vm.patience("the VMM"):
                 await vm.vmm.attach()
@@ -304,7 +299,9 @@ class Vms:
             for name, size_mib in zip(plan.devices, (shape.machine.disk_mib, *shape.drives_mib), strict=True):
                 disk_fds.append(await self.devices.leases.owner(name).ask(device.Open(size_mib << 20)))
                 lent.callback(os.close, disk_fds[-1])
-            memory = await self._memories.open(shape.mapped) if shape.mapped else None
+            memory = (
+                await self._memories.open(shape.mapped, whole_file=not driver.takes_layers) if shape.mapped else None
+            )
             if memory:
                 lent.callback(os.close, memory.fd)
             console_fd = open_console()

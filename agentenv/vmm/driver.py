@@ -27,6 +27,8 @@ KERNEL_ARGUMENTS = [
     "psi=0",
     # A huge page makes a clone copy, and a snapshot hold, 2 MiB for one touched byte.
     "transparent_hugepage=madvise",
+    # Freed pages that wait in a per-CPU list look used to a snapshot. By default that can be an eighth of all memory.
+    "sysctl.vm.percpu_pagelist_high_fraction=512",
 ]
 
 
@@ -119,7 +121,8 @@ class Vmm(ABC):
     def written(self, size_bytes: int) -> AbstractContextManager[tuple[Ram, Integers]]:
         """Where to read a stopped guest's written pages, and their ascending numbers. Blocks.
 
-        They include all that it has written since it began, or since `forget_written` last returned True.
+        No other page may be read there. They include all that it has written since it began, or since
+        `forget_written` last returned True.
         """
 
     def forget_written(self) -> bool:

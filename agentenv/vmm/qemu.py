@@ -26,11 +26,6 @@ _KERNEL_ARGUMENTS = [*KERNEL_ARGUMENTS, "reboot=t pci=off i8042.nokbd"]
 _SECCOMP = ["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"]
 
 
-def choose_accelerator(wanted: str) -> Accelerator:
-    has_kvm = {"vmx", "svm"} & set(cpu.cpuinfo("flags").split()) and os.path.exists("/dev/kvm")
-    return "kvm" if has_kvm and wanted != "tcg" else "tcg"
-
-
 def _cpu_arguments(accelerator: Accelerator, model: CpuModel) -> list[str]:
     if accelerator == "tcg":
         # Offered "fast" string instructions, a guest copies byte by byte, which is the slowest thing to emulate.

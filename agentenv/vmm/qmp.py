@@ -8,8 +8,7 @@ from typing import Annotated, Any
 import msgspec
 import trio
 
-from agentenv.vmm.driver import VmmError
-from agentenv.vmm.driver import VmmGone as VmmGone
+from agentenv.vmm.driver import VmmError, VmmGone
 
 LINE_BYTES_MAX = 64 * 1024
 
