@@ -7,7 +7,22 @@ import platform
 import re
 from pathlib import Path
 
-from benches import api, blocks, builds, cluster, density, gvisor, images, main_job, network, repository, traffic
+from benches import (
+    api,
+    blocks,
+    builds,
+    cli,
+    cluster,
+    density,
+    episodes,
+    gvisor,
+    images,
+    main_job,
+    network,
+    repository,
+    snapshots,
+    traffic,
+)
 from tests import registry, s3
 from tests.cluster import programs
 from tests.prepared import ROOT, download
@@ -22,6 +37,9 @@ SUITES = {
     "builds": builds,
     "blocks": blocks,
     "density": density,
+    "snapshots": snapshots,
+    "episodes": episodes,
+    "cli": cli,
     "cluster": cluster,
     "repository": repository,
 }

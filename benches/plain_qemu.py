@@ -33,10 +33,10 @@ MACHINE = Machine(cpus=1, memory_mib=512, disk_mib=8192)
 
 
 class Bench:
-    def __init__(self, directory, handles, nursery, accelerator):
-        self.directory, self._nursery, self._accelerator = directory, nursery, accelerator
+    def __init__(self, directory, handles, nursery, accelerator, machine, at_once):
+        self.directory, self._nursery, self._accelerator, self._machine = directory, nursery, accelerator, machine
         self._jail = handles.enter_context(closing(Jail(kit_path())))
-        self._slots = [handles.enter_context(closing(create_slot())) for _ in range(FORKS + 1)]
+        self._slots = [handles.enter_context(closing(create_slot())) for _ in range(at_once)]
         self._console = open_console()
         handles.callback(os.close, self._console)
         self._running = {}
@@ -51,7 +51,7 @@ class Bench:
         sockets = self.directory / new_id()
         with files.opened(base or os.devnull) as fd:
             mapped = MemoryFile(fd, memory.FLAT_OFFSET) if base else None
-            hardware = Hardware(MACHINE, self._accelerator, mapped, [self._disk], slot.net_fd, slot.tap_fd)
+            hardware = Hardware(self._machine, self._accelerator, mapped, [self._disk], slot.net_fd, slot.tap_fd)
             pid = await in_thread(
                 partial(qemu.Qemu.spawn, self._jail, "bench", sockets, hardware, self._console, boot=boot)
             )
@@ -60,6 +60,14 @@ class Bench:
         self._nursery.start_soon(vmm.channel.run)
         await vmm.attach()
         return vmm
+
+    async def boot(self):
+        booted = await self.spawn(boot=True)
+        await booted.run()
+        await booted.channel.wait_for_boot()
+        booted.channel.greet()
+        await booted.channel.wake(IDENTITY).answer()
+        return booted
 
     async def end(self, *vmms):
         for vmm in vmms or list(self._running):
@@ -127,10 +135,10 @@ async def bare_pause(vmm, target):
 
 
 @asynccontextmanager
-async def open_bench(accelerator):
+async def open_bench(accelerator, machine=MACHINE, at_once=FORKS + 1):
     with tempfile.TemporaryDirectory(dir=CACHE) as name, ExitStack() as handles:
         async with trio.open_nursery() as nursery:
-            bench = Bench(Path(name), handles, nursery, accelerator)
+            bench = Bench(Path(name), handles, nursery, accelerator, machine, at_once)
             try:
                 yield bench
             finally:
@@ -140,11 +148,7 @@ async def open_bench(accelerator):
 
 async def make_bases(bench):
     """The bare method's memory and device state, and stock QEMU's file, of one guest."""
-    booted = await bench.spawn(boot=True)
-    await booted.run()
-    await booted.channel.wait_for_boot()
-    booted.channel.greet()
-    await booted.channel.wake(IDENTITY).answer()
+    booted = await bench.boot()
     await run_script(booted.channel, stock._FIRST_USE)
     await booted.channel.call(wire.WarmUp(), wire.Done)
     base, state = await bench.bare_flatten(booted, [])
