@@ -5,6 +5,7 @@ import glob
 import os
 import resource
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 from agentenv import linux
 from agentenv.guest import login, modules, network, wire
 from agentenv.guest.failures import report
+from agentenv.guest.link import VSOCK_PORT
 from agentenv.guest.tools import TOOLS, busybox
 
 USER_DRIVE = "/dev/vdb"
@@ -64,6 +66,12 @@ def prepare_guest() -> None:
 
 
 def open_port() -> int:
+    """A serial port, or on a VMM that has none, a socket that listens."""
+    if os.environ.pop("agent_port", "") == "vsock":  # From the kernel's command line.
+        listener = socket.socket(socket.AF_VSOCK)
+        listener.bind((socket.VMADDR_CID_ANY, VSOCK_PORT))
+        listener.listen()
+        return listener.detach()
     while True:  # The VMM names its ports some time after the driver has loaded.
         for name in map(Path, glob.glob("/sys/class/virtio-ports/*/name")):
             if name.read_bytes().strip() == wire.PORT_NAME.encode():

@@ -16,7 +16,10 @@ def mount_drives(mounts: list[wire.Mount]) -> None:
     # Outer paths first, or an outer drive would hide an inner one.
     for number, mount in sorted(enumerate(mounts, 1), key=lambda each: len(each[1].path)):
         flags = linux.MS_NOATIME | (linux.MS_RDONLY if mount.read_only else 0)
-        linux.mount(devices[b"disk%d" % number], _STAGING, "ext4", flags, "discard")
+        # Firecracker makes up its own serial numbers, but keeps the order. The root is vdb.
+        linux.mount(
+            devices.get(b"disk%d" % number, f"/dev/vd{chr(ord('b') + number)}"), _STAGING, "ext4", flags, "discard"
+        )
         try:
             source = os.path.realpath(f"{_STAGING}/{mount.sub_path}")
             if not (os.path.isdir(source) and f"{source}/".startswith(f"{_STAGING}/")):

@@ -1,16 +1,20 @@
-"""The agent's end of the channel: frames over the serial port, sessions, and keeping quiet."""
+"""The agent's end of the channel: frames over a serial port or a vsock, sessions, and keeping quiet."""
 
 import itertools
 import os
+import socket
+import stat
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from select import EPOLLET, EPOLLHUP, EPOLLIN, EPOLLOUT
+from select import EPOLLERR, EPOLLET, EPOLLHUP, EPOLLIN, EPOLLOUT
 
 from agentenv.guest import wire
 from agentenv.guest.failures import Reply
 from agentenv.guest.loop import Loop
 
+VSOCK_PORT = 52
 UNSENT_BYTES_MAX = 4 * 1024 * 1024  # Past this, requests wait until the host has read some answers.
 
 # The driver moves at most this much for each buffer it is given, and a short one ends the call.
@@ -22,7 +26,12 @@ _BUFFERS_MAX = 64
 class Link:
     def __init__(self, loop: Loop, port: int, serve: Callable[[wire.Request, Reply], None]) -> None:
         self._loop = loop
-        self._port = port
+        self._port: int | None = port
+        self._listener: socket.socket | None = None
+        if stat.S_ISSOCK(os.fstat(port).st_mode):  # The host's latest connection then stands for the port.
+            self._port, self._listener = None, socket.socket(fileno=port)
+            self._listener.setblocking(False)
+            loop.watch(port, EPOLLIN, self._accept)
         self._serve = serve
         self._decoder = wire.Decoder(wire.REQUESTS)
         self._inbox = memoryview(bytearray(_READ_BYTES * _BUFFERS_MAX))
@@ -69,7 +78,7 @@ class Link:
                 break
         # A port without a host is always ready, so then only changes may wake us.
         events = EPOLLIN * listening | EPOLLOUT * bool(self._unsent) | EPOLLET * self._hung_up | EPOLLHUP
-        if events != self._events:
+        if events != self._events and self._port is not None:
             self._loop.watch(self._port, events, self._on_ready)
             self._events = events
 
@@ -110,10 +119,15 @@ class Link:
 
     def _write(self) -> None:
         unsent = self._unsent
-        while unsent:
+        while unsent and self._port is not None:
             try:
                 written = os.writev(self._port, list(itertools.islice(unsent, _BUFFERS_MAX)))
             except BlockingIOError:
+                return
+            except OSError:
+                if not self._listener:
+                    raise
+                self._disconnect()
                 return
             self._unsent_bytes -= written
             while unsent and written >= len(unsent[0]):
@@ -122,13 +136,39 @@ class Link:
                 unsent[0] = unsent[0][written:]
 
     def _on_ready(self, events: int) -> None:
-        size = 0
+        assert self._port is not None
+        size, is_over = 0, bool(events & (EPOLLHUP | EPOLLERR))
         if events & EPOLLIN:
             # Offering many pages has a price, so that is for the middle of a large frame.
             pages = self._pages if self._decoder.buffer else self._pages[:1]
             try:
                 size = os.readv(self._port, pages)
+                is_over = not size
             except BlockingIOError:
-                size = 0
+                pass
+            except OSError:
+                if not self._listener:
+                    raise
+                is_over = True
             self._decoder.buffer += self._inbox[:size]
-        self._hung_up = bool(events & EPOLLHUP) and not size
+        if not self._listener:
+            self._hung_up = bool(events & EPOLLHUP) and not size
+        elif is_over:
+            self._disconnect()
+
+    def _accept(self, _: int) -> None:
+        """Every snapshot resets the vsock. The session goes on over the next connection."""
+        assert self._listener
+        with suppress(BlockingIOError):
+            connection, (peer, _port) = self._listener.accept()
+            with connection:
+                if peer == socket.VMADDR_CID_HOST:
+                    connection.setblocking(False)
+                    self._disconnect()
+                    self._port = connection.detach()
+
+    def _disconnect(self) -> None:
+        if self._port is not None:
+            self._loop.unwatch(self._port)
+            os.close(self._port)
+        self._port, self._events = None, 0

@@ -4,9 +4,9 @@ import itertools
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import trio
 
@@ -19,6 +19,14 @@ STALE_BYTES_MAX = 64 * 1024 * 1024  # What an earlier session may have left in f
 _RECEIVE_BYTES = 256 * 1024
 
 A = TypeVar("A", bound=wire.Answer)
+
+
+class Line(Protocol):
+    """As much of a stream socket as a channel uses."""
+
+    def recv(self, size: int, /) -> Awaitable[bytes]: ...
+    def sendmsg(self, buffers: Iterable[memoryview], /) -> Awaitable[int]: ...
+    def close(self) -> None: ...
 
 
 class ChannelClosed(Unavailable):
@@ -55,7 +63,7 @@ class Pending(Generic[A]):
 class Channel:
     """Any task may make requests, while the VM's owner keeps `run` going."""
 
-    def __init__(self, socket: trio.socket.SocketType) -> None:
+    def __init__(self, socket: Line) -> None:
         self._socket = socket
         self._decoder = wire.Decoder(wire.ANSWERS)
         self._ids = itertools.count(1)

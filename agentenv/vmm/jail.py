@@ -6,7 +6,7 @@
 3. runs under a user and group id that nothing else on the host has, with no capabilities, other groups or keys;
 4. reaches its memory, disk and sockets only as inherited descriptors.
 
-QEMU then adds its seccomp filter. No mount or namespace has a name on the host, so none can be left behind.
+The VMM then adds its seccomp filter. No mount or namespace has a name on the host, so none can be left behind.
 """
 
 import os
@@ -33,13 +33,25 @@ class Jail:
         with ThreadPoolExecutor(1) as thread:
             self._mounts_fd = thread.submit(_build_mount_namespace, str(kit), devices).result()
 
-    def spawn(self, command: Sequence[str], *, net_fd: int, output_fd: int, fds: Sequence[int]) -> int:
-        """Start a program of the kit, which keeps `fds` under the same numbers. Returns its pid. Blocks briefly."""
+    def spawn(
+        self,
+        command: Sequence[str],
+        *,
+        net_fd: int,
+        output_fd: int,
+        fds: Sequence[int],
+        directory_fd: int | None = None,
+    ) -> int:
+        """Start a program of the kit, which keeps `fds` under the same numbers. Returns its pid. Blocks briefly.
+
+        It works in `directory_fd`, one of `fds`, which must be the root of a file system that is mounted nowhere.
+        """
         uid = uid_of_slot(net_fd)
         own_fds = f"/proc/{os.getpid()}/fd"
         launcher = [
             "unshare", "--ipc",
             "nsenter", f"--mount={own_fds}/{self._mounts_fd}", f"--net={own_fds}/{net_fd}",
+            *([] if directory_fd is None else [f"--wd=/proc/self/fd/{directory_fd}"]),
             f"--setuid={uid}", f"--setgid={uid}", "--",
         ]  # fmt: skip
         # Whoever inherits a session keyring may read its keys, under any uid. So this thread takes a new, empty one.

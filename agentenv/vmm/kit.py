@@ -26,18 +26,21 @@ HARDWARE_VERSION = 1
 
 # Paths inside the jail.
 QEMU = "/usr/bin/qemu-system-x86_64"
+FIRECRACKER = "/firecracker"  # Only in the kits that are made for it.
 KERNEL, INITRD, TOOLS = "/vmlinux", "/initrd", "/tools.ext4"
 
 _VMM_PACKAGES = ["qemu-system-x86"]
 _KERNEL_PACKAGES = ["linux-image-cloud-amd64"]
 _TOOLS_PACKAGES = ["python3-minimal", "libpython3-stdlib", "python3-msgspec", "busybox-static", "e2fsprogs", "kmod"]
 _BOOT_MODULES = ["virtio_mmio", "virtio_blk", "failover", "net_failover", "virtio_net"]
+_FIRECRACKER_MODULES = ["vsock", "vmw_vsock_virtio_transport_common", "vmw_vsock_virtio_transport", "virtio_balloon"]
 _UNUSED = shutil.ignore_patterns("doc", "man", "locale", "qemu-system-i386", "*-microvm", "dev", "var")
 _INIT = f"""#!/busybox sh
 set -e
 /busybox mkdir -p /dev /tools
 /busybox mount -t devtmpfs dev /dev
 for module in {" ".join(_BOOT_MODULES)}; do /busybox insmod /$module.ko; done
+[ "$agent_port" != vsock ] || for module in {" ".join(_FIRECRACKER_MODULES)}; do /busybox insmod /$module.ko; done
 /busybox mount -t ext4 -o ro /dev/vda /tools
 /busybox mount --move /dev /tools/dev
 exec /busybox switch_root /tools /usr/bin/python3 -I -m agentenv.guest
@@ -70,22 +73,25 @@ def require_supported(kit: Path) -> None:
         raise Conflict(f"the snapshot's kit {kit.name} is from a newer release; upgrade, or connect with memory=false")
 
 
-def recipe() -> str:
+def recipe(firecracker: Path | None = None) -> str:
     """A digest of what this release puts into a kit."""
     digest = hashlib.sha256()
-    for source in (Path(__file__), *_agent_sources()):
+    for source in (Path(__file__), *_agent_sources(), *filter(None, [firecracker])):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def ensure_kit(kits: Path, deps: Path) -> str:
+def ensure_kit(kits: Path, deps: Path, firecracker: Path | None = None) -> str:
     """Return the id of this release's kit, building it first if `kits` lacks it. Blocks."""
-    current = kits / f"for-{recipe()}"
+    current = kits / f"for-{recipe(firecracker)}"
     if not current.exists():
         kits.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=kits, suffix=".tmp") as workspace:
-            root = _assemble(Path(workspace), deps)
-            kit_id = _content_digest(root)
+            if firecracker:
+                root, kit_id = _with_firecracker(Path(workspace), kits / ensure_kit(kits, deps), firecracker)
+            else:
+                root = _assemble(Path(workspace), deps)
+                kit_id = _content_digest(root)
             if not (kits / kit_id).exists():
                 root.rename(kits / kit_id)
         run("sync", "--file-system", kits)
@@ -123,6 +129,15 @@ def _assemble(workspace: Path, deps: Path) -> Path:
     return root
 
 
+def _with_firecracker(workspace: Path, plain: Path, binary: Path) -> tuple[Path, str]:
+    """The same files and one more. QEMU stays, since it is what tries KVM out."""
+    root, content = workspace / "root", binary.read_bytes()
+    shutil.copytree(plain, root, symlinks=True, copy_function=link_or_copy)
+    (root / FIRECRACKER[1:]).write_bytes(content)
+    (root / FIRECRACKER[1:]).chmod(0o555)
+    return root, hashlib.sha256(plain.name.encode() + content).hexdigest()[:32]
+
+
 def _linked_tree(source: Path, target: Path, mount_points: list[str]) -> Path:
     shutil.copytree(source, target, symlinks=True, ignore=_UNUSED, copy_function=link_or_copy)
     target.chmod(0o755)
@@ -143,7 +158,7 @@ def _elf_of(bzimage: Path) -> bytes:
 def _initrd(tree: Path, tools: Path, modules: Path) -> bytes:
     tree.mkdir()
     shutil.copy(tools / "usr/bin/busybox", tree)
-    for name in _BOOT_MODULES:
+    for name in (*_BOOT_MODULES, *_FIRECRACKER_MODULES):
         (packed,) = modules.rglob(f"{name}.ko.xz")
         (tree / f"{name}.ko").write_bytes(lzma.decompress(packed.read_bytes()))
     (tree / "init").write_text(_INIT)

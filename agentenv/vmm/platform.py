@@ -11,9 +11,10 @@ from agentenv.errors import AgentEnvError, Conflict, Invalid
 from agentenv.model import Accelerator, Cpu, CpuModel, Snapshot, VmmName
 from agentenv.vmm import cpu, kvm
 from agentenv.vmm.driver import Vmm
+from agentenv.vmm.firecracker import Firecracker
 from agentenv.vmm.qemu import Qemu
 
-DRIVERS: dict[VmmName, type[Vmm]] = {"qemu": Qemu}
+DRIVERS: dict[VmmName, type[Vmm]] = {"qemu": Qemu, "firecracker": Firecracker}
 
 log = structlog.get_logger()
 
@@ -27,8 +28,6 @@ class Wishes(Protocol):
     def cpu_baseline(self) -> CpuModel: ...
     @property
     def vmm(self) -> VmmName: ...
-    @property
-    def firecracker_path(self) -> str: ...
 
 
 class Verdict(NamedTuple):

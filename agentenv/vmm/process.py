@@ -18,7 +18,7 @@ EXIT_SECONDS_MAX = 30  # One that waits for a stalled disk cannot die yet, and m
 class Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self.succeeded = False  # Known only of this server's own child, once it has been waited for.
+        self.succeeded: bool | None = None  # Known only of this server's child, once it has been waited for.
         try:
             self._pidfd = os.pidfd_open(pid)
         except OSError as error:
@@ -80,10 +80,13 @@ def _is_dying_child(pid: int) -> bool:
 
 
 def name_of(pid: int) -> str | None:
-    """The `-name` of a live process of root's or of a jail's. Any other user could call one what they like."""
+    """The name, QEMU's `-name` or Firecracker's `--id`, of a live process of root's or of a jail's.
+
+    Any other user could call one what they like.
+    """
     with suppress(OSError, ValueError, IndexError):
         arguments = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
-        name = arguments[arguments.index(b"-name") + 1].decode()
+        name = arguments[arguments.index(b"-name" if b"-name" in arguments else b"--id") + 1].decode()
         real_uid = int(Path(f"/proc/{pid}/status").read_bytes().partition(b"\nUid:")[2].split()[0])
         if real_uid == 0 or real_uid >= FIRST_UID:
             return name
@@ -91,7 +94,7 @@ def name_of(pid: int) -> str | None:
 
 
 def named(prefix: str) -> dict[str, int]:
-    """Processes whose `-name` is the prefix and an id: the pid for each id. A VMM can change its own name."""
+    """Processes whose name is the prefix and an id: the pid for each id. A VMM can change its own name."""
     names = ((name_of(int(entry)), int(entry)) for entry in os.listdir("/proc") if entry.isdigit())
     pattern = re.compile(f"{re.escape(prefix)}([a-z0-9]+)")
     return {match[1]: pid for name, pid in names if (match := pattern.fullmatch(name or ""))}
