@@ -14,6 +14,7 @@ from agentenv.storage.objects import Bucket, Directory
 from agentenv.storage.repository import IDENTITY_KEY, Identity, Repository
 from agentenv.storage.settings import Sources
 from agentenv.vmm import kit
+from agentenv.vmm.firecracker_release import find_binary
 
 REMEMBERED = "repository-id"  # In the home: the shared repository that it uses.
 
@@ -83,13 +84,15 @@ def ensure_kit(repository: Repository, config: Config) -> str:
 
 def _find_or_build_kit(repository: Repository, config: Config) -> str:
     """No two builds of a kit are equal, so nodes that share a repository all take the first."""
-    deps, recipe = config.path(config.deps_path), kit.recipe()
+    deps, own = config.path(config.deps_path), config.machine.firecracker_path
+    firecracker = find_binary(config.path(own) if own else None, deps) if config.machine.vmm == "firecracker" else None
+    recipe = kit.recipe(firecracker)
     if not config.oss:
         with files.opened(repository.kits.with_name("kits.lock"), os.O_CREAT | os.O_RDWR) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            return kit.ensure_kit(repository.kits, deps)
+            return kit.ensure_kit(repository.kits, deps, firecracker)
     while not (kit_id := kits.for_recipe(repository, recipe)):
-        kits.put(repository, recipe, kit.ensure_kit(repository.kits, deps))
+        kits.put(repository, recipe, kit.ensure_kit(repository.kits, deps, firecracker))
     kits.get(repository, kit_id)
     return kit_id
 
