@@ -176,7 +176,8 @@ class Layers:
         if len(stack) <= depth_max:
             return stack
         merged = lease.new_layer()
-        return (*stack[: await in_thread(_merge_top, self.paths(stack), self.path(merged))], merged)
+        kept = await in_thread(merge_top, self.paths(stack), self.path(merged), depth_max)
+        return stack if kept == len(stack) else (*stack[:kept], merged)
 
     async def _ask(self, layer: LayerId, message: LayerMessage) -> None:
         await self.leases.owner(layer).ask(message, seconds=math.inf)  # The store's client has its own limits.
@@ -224,14 +225,19 @@ def _own_files(directory: Path) -> dict[LayerId, tuple[int, float]]:
     return found
 
 
-def _merge_top(stack: list[Path], target: Path) -> int:
+def merge_top(stack: list[Path], target: Path, depth_max: int) -> int:
     """Merge the upper half, and each layer below that is not much larger than the result. Returns how many are left.
 
-    So a large old layer is not copied again each time that small ones have piled up on it.
+    So a large old layer is not copied again each time that small ones have piled up on it. Remote layers are spared up
+    to twice the depth, since a pause would have to wait for their download.
     """
+    remote_depths = [depth for depth, path in enumerate(stack, 1) if remote.is_remote(path)]
+    spared = max(remote_depths, default=1) if len(stack) <= 2 * depth_max else 1
+    if len(stack) - spared < max(3, depth_max // 2):
+        return len(stack)
     sizes = [layers.stored_bytes(path) for path in stack]
-    kept = len(stack) // 2
-    while kept > 1 and sizes[kept - 1] <= 2 * sum(sizes[kept:]):
+    kept = (spared + len(stack)) // 2
+    while kept > spared and sizes[kept - 1] <= 2 * sum(sizes[kept:]):
         kept -= 1
     layers.merge(stack[kept:], target)
     return kept

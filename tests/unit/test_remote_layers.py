@@ -19,6 +19,7 @@ import pytest
 from msgspec.structs import replace
 
 from agentenv import errors, linux
+from agentenv.actors.layer import merge_top
 from agentenv.storage import cache, fetching, layers, remote
 from agentenv.storage.cache import CHUNK_BYTES
 from agentenv.storage.fetching import InFile, InRegistry, InStore
@@ -183,6 +184,14 @@ def test_a_merge_fetches_nothing_that_is_covered(node, front, in_s3):
     assert front.served_bytes() < MIB
     with node.device(merged) as (_, fd):
         assert read(fd, 8 * MIB) == covering + content[7 * MIB :]
+
+
+def test_a_deep_stack_is_merged_without_its_remote_layers_until_it_is_twice_too_deep(node, front, in_s3):
+    far, near = [in_s3(new_content(4096))] * 7, [node.layer_of(new_content(4096))] * 10
+    assert merge_top(far + near[:2], node.new_path(), 8) == 9
+    assert merge_top(far + near[:4], node.new_path(), 8) == 7
+    assert front.served == []
+    assert merge_top(far + near, node.new_path(), 8) == 1
 
 
 def test_concurrent_misses_fetch_once_and_hold_up_nothing_else(node, front, in_s3, threads):
