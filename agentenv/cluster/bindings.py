@@ -77,6 +77,8 @@ class Bindings:
             old = records.table.get(new.id)
             if new.state == "running" and not (old and old.state == "running"):
                 return await self._claim(new, is_new=old is None)
+            if old and new.instance != old.instance and new.is_awake:  # It wakes or is rolled back, on a new VM.
+                self._check_lease()
             if new.offer == "begun" and (new.id in self._unsure or not self._has_lease()):
                 await self._bind_first(new)
                 self._unsure.pop(new.id, None)
@@ -108,6 +110,10 @@ class Bindings:
             await self._end_lost(sandbox_id)
         self._lapses_settled = lapses
 
+    def _check_lease(self) -> None:
+        if not self._has_lease():
+            raise Unavailable(f"node {self._name!r} has no lease from a scheduler")
+
     async def _claim(self, sandbox: Sandbox, *, is_new: bool) -> None:
         team = self._unsure[sandbox.id] = sandbox.settings.team
         limits = None
@@ -122,8 +128,7 @@ class Bindings:
         self._unsure.pop(sandbox.id, None)
 
     async def _bind_first(self, sandbox: Sandbox, *, is_new: bool = False, limits: Limits | None = None) -> None:
-        if not self._has_lease():
-            raise Unavailable(f"node {self._name!r} has no lease from a scheduler")
+        self._check_lease()
         binding = await self._bind(sandbox.id, sandbox.settings.team, sandbox, is_new=is_new, limits=limits)
         if is_new and (binding.node != self._name or binding.state == "lost"):
             raise Conflict("the sandbox that this Idempotency-Key made has ended; use a new key")

@@ -32,6 +32,7 @@ class Link:
         self.stream = stream
         self.http = h11.Connection(role, HEAD_BYTES_MAX)
         self.idle_since = 0.0
+        self.is_spent = False  # It must carry no further request.
 
     async def next_event(self) -> Any:
         while (event := self.http.next_event()) is h11.NEED_DATA:
@@ -53,8 +54,13 @@ class Link:
         return events
 
     async def send(self, *events: Any) -> None:
-        parts = [part for event in events for part in self.http.send_with_data_passthrough(event) or ()]
-        await self.stream.send_all(parts[0] if len(parts) == 1 else b"".join(parts))
+        filled = (each for each in events if getattr(each, "data", True))  # An empty chunk would end the body.
+        parts = [part for event in filled for part in self.http.send_with_data_passthrough(event) or ()]
+        try:
+            await self.stream.send_all(parts[0] if len(parts) == 1 else b"".join(parts))
+        except BaseException:  # h11 takes it as sent, so the next request would be read as the rest of this one.
+            self.is_spent = True
+            raise
 
     async def rest_of_body(self) -> bytes:
         body = bytearray()
@@ -63,7 +69,7 @@ class Link:
         return bytes(body)
 
     def start_next(self) -> bool:
-        if is_done := self.http.our_state is h11.DONE and self.http.their_state is h11.DONE:
+        if is_done := not self.is_spent and self.http.our_state is h11.DONE and self.http.their_state is h11.DONE:
             self.http.start_next_cycle()
         return is_done
 

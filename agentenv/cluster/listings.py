@@ -15,7 +15,8 @@ class Part(NamedTuple):
     has_more: bool
 
 
-Merged = tuple[object, dict[str, str]]
+Merged = tuple[object, dict[str, str]]  # With its headers.
+Merger = Callable[[list[Part], Request], Merged]
 
 
 def _start_order(sandbox: dict[str, Any]) -> tuple[float, str]:
@@ -60,7 +61,7 @@ def _nodes(parts: list[Part], _: Request) -> Merged:
     return [each | {"status": part.place.status} for part in parts for each in part.value], {}
 
 
-MERGERS: dict[tuple[str, str], Callable[[list[Part], Request], Merged]] = {
+MERGERS: dict[tuple[str, str], Merger] = {
     ("GET", "/sandboxes"): _running,
     ("GET", "/v2/sandboxes"): _page,
     ("DELETE", "/sandboxes"): _killed,

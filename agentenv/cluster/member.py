@@ -18,9 +18,10 @@ from agentenv.cluster.bindings import Bindings
 from agentenv.cluster.neighbours import Neighbours, TemplatesChanged
 from agentenv.cluster.protocol import Heartbeat, Leave, ListNodes, Member, Place, Status
 from agentenv.cluster.rpc import CALL_SECONDS, Schedulers, open_schedulers
-from agentenv.cluster.signpost import App, Signpost
+from agentenv.cluster.signpost import Signpost
 from agentenv.cluster.trust import Trust
 from agentenv.errors import AgentEnvError, Invalid
+from agentenv.http.visits import App
 from agentenv.supervisor import Mailbox, Supervisor
 from agentenv.tasks import in_thread, ungrouped
 

@@ -18,7 +18,6 @@ from agentenv.cluster.paths import Subject
 from agentenv.cluster.protocol import Place, Schedule
 from agentenv.cluster.trust import Trust
 from agentenv.errors import AgentEnvError, Invalid, NotFound, Unauthenticated, Unavailable
-from agentenv.http.control.routing import BODY_BYTES_MAX
 from agentenv.http.traffic.request import Request
 from agentenv.http.traffic.routing import Router
 from agentenv.tasks import gather, ungrouped
@@ -29,12 +28,14 @@ REVISIT_SECONDS = 0.1  # Times the hops so far, before a node is asked again.
 CREATE_TRIES_MAX = 3
 HELD_BYTES_MAX = 256 * 1024  # A body that is whole within both of these is held, so that it can be sent again.
 HELD_SECONDS = 0.02
-CREATE_BODY_SECONDS = 120
+CREATE_BYTES_MAX = 1024 * 1024  # The same for a create, whose body decides its node.
+CREATE_SECONDS = 120
+TEMPLATE_CHARACTERS_MAX = 300
 MERGED_AT_ONCE = 64
 
 _NOT_FOR_THE_NODE = {HOP_HEADER, b"expect", b"upgrade", b"http2-settings"}
 _FRAMING = {b"content-length", b"transfer-encoding"}
-_OF_ONE_NODE = ("/admin/drain", "/admin/actors", "/admin/pools", "/admin/memory")
+_OF_ONE_NODE = ("/admin/drain", "/admin/actors", "/admin/pools", "/admin/memory", "/metrics", "/overview")
 
 
 class Site(NamedTuple):
@@ -65,13 +66,11 @@ class Passage:
         self._request = Request(scope | {"raw_path": path, "path": unquote(path.decode("latin-1"))})
         self._subject = Subject(site.router, self._request)
         self._hop = Hop(address, tls)
-        self._held: list[Any] = []
+        self._held, self._is_whole = bytearray(), False
 
     async def run(self) -> None:
         request, path = self._request, self._subject.path
-        node = (
-            path.removeprefix("/nodes/") if path.startswith("/nodes/") else request.header(NODE_HEADER) if path else ""
-        )
+        node = path.removeprefix("/nodes/") if path.startswith("/nodes/") else path and request.header(NODE_HEADER)
         try:
             await self._hold_body()
             if node:
@@ -89,18 +88,19 @@ class Passage:
         except AgentEnvError as error:
             await refuse(self._client, error, with_body=request.method != "HEAD")
 
-    @property
-    def _is_held(self) -> bool:
-        return bool(self._held) and isinstance(self._held[-1], h11.EndOfMessage)
-
     async def _hold_body(self) -> None:
-        client, is_create, size = self._client, self._subject.is_create, 0
+        client = self._client
+        seconds, bytes_max = (
+            (CREATE_SECONDS, CREATE_BYTES_MAX) if self._subject.is_create else (HELD_SECONDS, HELD_BYTES_MAX)
+        )
         if client.http.they_are_waiting_for_100_continue:
             await client.send(h11.InformationalResponse(status_code=100, headers=[]))
-        with trio.move_on_after(CREATE_BODY_SECONDS if is_create else HELD_SECONDS):
-            while not self._is_held and size <= (BODY_BYTES_MAX if is_create else HELD_BYTES_MAX):
-                self._held.append(event := await client.next_event())
-                size += len(getattr(event, "data", b""))
+        with trio.move_on_after(seconds):
+            while len(self._held) <= bytes_max:
+                if isinstance(event := await client.next_event(), h11.EndOfMessage):
+                    self._is_whole = True
+                    break
+                self._held += event.data
 
     # Choosing nodes
 
@@ -109,7 +109,7 @@ class Passage:
             raise NotFound(f"node {node[:200]!r} was not found")
         await self._pass(place, replace(self._hop, pinned=True))
 
-    async def _to_all(self, merger: Any) -> None:
+    async def _to_all(self, merger: listings.Merger) -> None:
         waiting, hop = iter(self._guesses.places.values()), replace(self._hop, pinned=True)
         answers: dict[Place, _Answer] = {}
 
@@ -163,19 +163,18 @@ class Passage:
         raise Unavailable(why)
 
     def _read_create(self) -> tuple[Hop, str]:
-        if self._subject.is_create and self._is_held:
+        if self._subject.is_create and self._is_whole:
             with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):  # A node says what is wrong.
-                create = msgspec.json.decode(b"".join(each.data for each in self._held[:-1]), type=_Create)
+                create = msgspec.json.decode(self._held, type=_Create)
                 from_image = self._subject.path.endswith("-cold") or self._site.image_key in (create.metadata or ())
-                return replace(self._hop, mounts_volumes=bool(create.mounts), from_image=from_image), create.template[
-                    :300
-                ]
+                hop = replace(self._hop, mounts_volumes=bool(create.mounts), from_image=from_image)
+                return hop, create.template[:TEMPLATE_CHARACTERS_MAX]
         return self._hop, ""
 
     # Talking to one
 
     async def _try(self, place: Place, hop: Hop) -> Turn | _Answer | None:
-        if not self._is_held:
+        if not self._is_whole:
             probed = await self._fetch(place, replace(hop, probe=True))
             if turn := self._turn_in(probed.head):
                 return turn
@@ -186,11 +185,11 @@ class Passage:
 
     def _head_for(self, hop: Hop, *, with_body: bool = True) -> h11.Request:
         given = self._request.headers
-        dropped = _NOT_FOR_THE_NODE | (
-            _FRAMING if not with_body else _FRAMING - {b"transfer-encoding"} if b"transfer-encoding" in given else set()
-        )
+        dropped = _NOT_FOR_THE_NODE if with_body else _NOT_FOR_THE_NODE | _FRAMING
+        if b"transfer-encoding" in given:  # It overrules a length, which could otherwise smuggle a second message.
+            dropped = dropped | {b"content-length"}
         if with_body and given.get(b"upgrade", b"").lower() == b"websocket":
-            dropped -= {b"upgrade"}
+            dropped = dropped - {b"upgrade"}
         headers = [each for each in self._head.headers.raw_items() if each[0].lower() not in dropped]
         headers += [(HOP_HEADER, marked(self._site.trust, hop))] + [(b"host", b"localhost")] * (b"host" not in given)
         return h11.Request(method=self._head.method, target=self._head.target, headers=headers)
@@ -198,9 +197,8 @@ class Passage:
     def _turn_in(self, head: h11.Response) -> Turn | None:
         if head.status_code == MISDIRECTED:
             with suppress(Unauthenticated):  # Then it is a guest's own answer.
-                return msgspec.json.decode(
-                    unmarked(self._site.trust, dict(head.headers).get(TURN_HEADER, b"")), type=Turn
-                )
+                turn = unmarked(self._site.trust, dict(head.headers).get(TURN_HEADER, b""))
+                return msgspec.json.decode(turn, type=Turn)
         return None
 
     async def _fetch(self, place: Place, hop: Hop) -> _Answer:
@@ -217,9 +215,8 @@ class Passage:
         async with self._guesses.links.to(place) as node:
             try:
                 with ungrouped():
-                    await node.send(self._head_for(hop), *self._held)
                     async with trio.open_nursery() as nursery:
-                        nursery.start_soon(self._follow_client, node, nursery.cancel_scope)
+                        nursery.start_soon(self._follow_client, node, hop, nursery.cancel_scope)
                         outcome = await self._follow_node(node, place, hop)
                         nursery.cancel_scope.cancel()
             except BROKEN:
@@ -230,17 +227,18 @@ class Passage:
                 await _join(client, node)
         return outcome
 
-    async def _follow_client(self, node: Link, passing: trio.CancelScope) -> None:
-        """Send on the rest of the body, and then watch for a hang-up, which the node must learn of."""
-        client, node_listens = self._client, True
+    async def _follow_client(self, node: Link, hop: Hop, passing: trio.CancelScope) -> None:
+        """Send the request, and then watch for a hang-up, which the node must learn of."""
+
+        async def send(*events: Any) -> None:
+            with suppress(*BROKEN):  # It may have answered already. If not, that is noticed on reading.
+                await node.send(*events)
+
+        client = self._client
+        await send(self._head_for(hop), h11.Data(bytes(self._held)), *[h11.EndOfMessage()] * self._is_whole)
         with suppress(*BROKEN):
             while client.http.their_state is h11.SEND_BODY:
-                events = await client.next_of_body()
-                try:
-                    if node_listens:
-                        await node.send(*events)
-                except BROKEN:  # It may have answered already.
-                    node_listens = False
+                await send(*await client.next_of_body())
             while await client.receive(HEAD_BYTES_MAX):
                 if len(client.http.trailing_data[0]) > HEAD_BYTES_MAX:
                     return
@@ -249,13 +247,15 @@ class Passage:
     async def _follow_node(self, node: Link, place: Place, hop: Hop) -> Turn | _Answer | None:
         client, subject = self._client, self._subject
         head = await _response(node)
+        if head.status_code >= 400 and (self._held or not self._is_whole):
+            node.is_spent = True  # A node hangs up if it has answered before the end of a body.
         if head.status_code == 101:
             await client.send(head)
             return None
         if turn := self._turn_in(head):
             await node.rest_of_body()
             return turn
-        if subject.is_create and head.status_code in (429, 503, 507) and self._is_held and not hop.pinned:
+        if subject.is_create and head.status_code in (429, 503, 507) and self._is_whole and not hop.pinned:
             return _Answer(head, await node.rest_of_body())
         made = dict(head.headers).get(b"x-agentenv-sandbox-id", b"").decode() if subject.is_create else ""
         if name := made or subject.sandbox_id or subject.volume_id:

@@ -25,9 +25,10 @@ from agentenv.http.control import shapes
 from agentenv.http.traffic.exchange import Receive, Send
 from agentenv.http.traffic.request import Request
 from agentenv.http.traffic.routing import Router
+from agentenv.http.visits import App
 from agentenv.model import Sandbox
 
-App = Callable[[Any, Any, Any], Awaitable[None]]
+DISCARD_SECONDS = 2
 
 # What only one node knows of: builds and their uploads, logs and cache, imported images, and batches. Secrets are
 # known to all, but one node at a time changes a team's.
@@ -99,6 +100,7 @@ class Signpost:
                 if subject.path == neighbours.PATH and not hop.client:
                     return await _reply(request, send, 200, await self._others.answer(await _message(receive)))
                 if not hop.pinned and (turn := await self._direct(request, subject, hop)):
+                    await _discard_body(request, receive)
                     return await self._refuse(request, subject, send, turn)
                 if hop.probe:
                     return await _reply(request, send, 200, None)
@@ -129,7 +131,7 @@ class Signpost:
         return await self._direct_team(request, "imports", appoint=False) if hop.from_image else None
 
     async def _direct_sandbox(
-        self, request: Request, subject: Subject, sandbox_id: str, *, take_over: bool
+        self, request: Request, subject: Subject, sandbox_id: str, *, take_over: bool = False
     ) -> Turn | None:
         node = self._node
         record = node.records.table.get(sandbox_id)
@@ -204,13 +206,11 @@ class Signpost:
         elif not hop or hop.pinned or status < 400:
             pass
         elif has_moved(record) and status in (404, 502):  # Another node took it first.
-            return await self._direct_sandbox(request, subject, subject.sandbox_id, take_over=False)
+            return await self._direct_sandbox(request, subject, subject.sandbox_id)
         elif status in (429, 507) and subject.path.endswith(("/connect", "/resume")) and not hop.take_over:
             return await self._hand_over(record)
         elif subject.is_create and status in (409, 429, 503) and (key := request.header(b"idempotency-key")):
-            return await self._direct_sandbox(
-                request, subject, node.keyed_id(self._team(request), key), take_over=False
-            )
+            return await self._direct_sandbox(request, subject, node.keyed_id(self._team(request), key))
         return None
 
     async def _refuse(self, request: Request, subject: Subject, send: Send, outcome: Turn | AgentEnvError) -> None:
@@ -222,6 +222,13 @@ class Signpost:
             if request.method == "GET" and subject.path.endswith("/ending"):
                 return await _reply(request, send, 200, body["ending"])
         return await _reply(request, send, status, {"code": status} | body, [(b"retry-after", b"1")] * (status == 503))
+
+
+async def _discard_body(request: Request, receive: Receive) -> None:
+    """Hanging up with some of it unread would reset the connection, and could take the answer with it."""
+    with trio.move_on_after(DISCARD_SECONDS):
+        while not request.is_websocket and (await receive()).get("more_body"):
+            pass
 
 
 async def _message(receive: Receive) -> neighbours.Message:

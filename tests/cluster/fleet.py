@@ -204,7 +204,8 @@ def _bridge(s3_port, gateway_port):
     Path("/proc/sys/net/ipv4/conf/fleet/route_localnet").write_text("1")
     rules = f"""table ip fleet {{
         chain inward {{ type nat hook prerouting priority -100; ip daddr {HUB} tcp dport {s3_port} dnat to 127.0.0.1; }}
-        chain outward {{ type nat hook output priority -100; ip daddr 127.0.0.1 tcp dport {gateway_port} dnat to 10.77.0.20:8080; }}
+        chain outward {{ type nat hook output priority -100;
+            ip daddr 127.0.0.1 tcp dport {gateway_port} dnat to 10.77.0.20:8080; }}
         chain source {{ type nat hook postrouting priority 100; ip saddr 127.0.0.1 oifname fleet masquerade; }}
     }}"""
     run("nft", "-f", "-", input=rules)
