@@ -107,7 +107,9 @@ def _scheduler(rounds):
 
 
 def _binding(index):
-    return protocol.Binding(node=f"node-{index % NODES}", team="default", state="running", epoch=time.time_ns())
+    return protocol.Binding(
+        node=f"node-{index % NODES}", home=f"{index % NODES:020}", team="default", state="running", epoch=time.time_ns()
+    )
 
 
 async def _fill(url, count):
@@ -117,7 +119,7 @@ async def _fill(url, count):
             writes = []
             for index, each in enumerate(ids[first : first + BINDINGS_PER_COMMIT], first):
                 writes.append(etcd.put(f"bindings/{each}", msgspec.json.encode(binding := _binding(index))))
-                writes.append(etcd.put(f"running/default/{each}", f"512 {binding.node}".encode()))
+                writes.append(etcd.put(f"running/default/{each}", f"512 {binding.home} {binding.node}".encode()))
                 writes.append(etcd.put(f"live/default/{each}", b""))
             await etcd.commit(*writes)
     return ids
@@ -137,7 +139,7 @@ async def _drive(scheduler, trust, strategy, ids, calls):
 
     def heartbeat(index):
         templates = ("base", *(f"template-{(index + each) % 500}" for each in range(20)))
-        member = partial(protocol.Member, home=str(index), available_mib=100_000 + index, templates=templates)
+        member = partial(protocol.Member, home=f"{index:020}", available_mib=100_000 + index, templates=templates)
         return protocol.Heartbeat(member(place=protocol.Place(f"node-{index}", "", "ready")))
 
     async with open_schedulers([scheduler.address], trust) as schedulers:

@@ -6,9 +6,10 @@ Files do not pass through its mailbox: it hands out the disk, and users are coun
 import hmac
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import assert_never
 
@@ -23,6 +24,7 @@ from agentenv.storage.database import Database, Table
 from agentenv.supervisor import Mailbox, Message, Supervisor
 from agentenv.tasks import in_thread
 from agentenv.volumes.disk import Disk, check_host_room, make_image
+from agentenv.volumes.gateway import Gateway
 from agentenv.volumes.settings import VolumesConfig
 
 IDLE_SECONDS = 60  # Then a volume is unmounted on the host. Guests do not notice.
@@ -36,6 +38,7 @@ class Volume(Struct, frozen=True):
     token: str
     handle_key: bytes  # Signs the file handles that guests hold.
     created_at: float
+    node: str = ""  # In a fleet, the one that has its image.
 
     def __repr__(self) -> str:
         return f"Volume({self.id})"
@@ -70,17 +73,27 @@ class Volumes:
         self._config, self._records = config, records
         self._directory = home / "volumes"
         self._table = Table(database, "volumes", Volume)
+        self._known, self._node = self._table, ""  # All that users see. The other has those whose images are here.
+        self.gateway: Callable[[Collection[str]], Gateway] = partial(Gateway, using=self.using)
         self._open: dict[str, _Open] = {}
         self.address = tree.child("volumes", self._run)
 
-    def of_team(self, team: str) -> list[Volume]:
-        return [volume for volume in self._table.all() if volume.team == team]
+    def share(self, table: Table[Volume], node: str) -> None:
+        """A fleet gives it a table that all nodes share, before the actor runs."""
+        self._known, self._node = table, node
 
-    def has(self, volume_id: str) -> bool:
+    @property
+    def are_shared(self) -> bool:
+        return self._known is not self._table
+
+    def of_team(self, team: str) -> list[Volume]:
+        return [volume for volume in self._known.all() if volume.team == team]
+
+    def is_here(self, volume_id: str) -> bool:
         return volume_id in self._table
 
     def find(self, volume_id: str, team: str | None = None) -> Volume:
-        volume = self._table.get(volume_id)
+        volume = self._known.get(volume_id)
         if volume is None or team not in (None, volume.team):
             raise NotFound(f"volume {volume_id[:200]!r} was not found")
         return volume
@@ -90,8 +103,12 @@ class Volumes:
             return volume
         raise NotFound(f"a volume named {name[:200]!r} was not found")
 
+    def users_of(self, volume_id: str) -> list[str]:
+        sandboxes = self._records.sandboxes.all()
+        return [each.id for each in sandboxes if any(mount.volume_id == volume_id for mount in each.settings.volumes)]
+
     def authenticate(self, volume_id: str, token: str) -> Volume:
-        volume = self._table.get(volume_id)
+        volume = self._known.get(volume_id)
         if volume and hmac.compare_digest(volume.token.encode(), token.encode(errors="replace")):
             return volume
         raise Unauthenticated("the header Authorization lacks this volume's bearer token, or the volume is deleted")
@@ -134,24 +151,23 @@ class Volumes:
             raise Conflict(f"a volume named {name!r} already exists")
         if len(others) >= self._config.per_team_max:
             raise Forbidden(f"the team already has {len(others)} volumes, which is the limit; delete some")
-        volume = Volume(new_id(), team, name, secrets.token_hex(24), secrets.token_bytes(32), time.time())
+        volume = Volume(new_id(), team, name, secrets.token_hex(24), secrets.token_bytes(32), time.time(), self._node)
         await in_thread(check_host_room, self._directory, self._config.host_reserve_mib << 20)
         await in_thread(make_image, self._unrecorded(volume.id), self._config.size_mib)
         await self._table.put(volume.id, volume)
         await in_thread(self._unrecorded(volume.id).rename, self._image(volume.id))
+        if self.are_shared:
+            await self._known.put(volume.id, volume)
         return volume
 
     async def _delete(self, volume: Volume) -> None:
-        users = [
-            sandbox.id
-            for sandbox in self._records.sandboxes.all()
-            if any(mount.volume_id == volume.id for mount in sandbox.settings.volumes)
-        ]
-        if users:
+        if users := self.users_of(volume.id):
             raise Conflict(
                 f"volume {volume.name!r} is mounted in {len(users)} running or paused sandboxes; "
                 f"kill them first: {', '.join(users[:10])}"
             )
+        if self.are_shared:
+            await self._known.delete(volume.id)
         await in_thread(self._set_aside, volume.id)
         try:
             await self._table.delete(volume.id)

@@ -1,4 +1,4 @@
-"""Keys, quotas and secrets for a whole fleet: sealed in etcd, with a copy in each node's memory."""
+"""Keys, quotas, secrets and the list of volumes for a whole fleet: sealed in etcd, with a copy in each node's memory."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -41,7 +41,7 @@ class SharedAccounts:
         self._tables: dict[str, _SharedTable[Any]] = {}
         self._following = trio.Lock()
         self.revision = 0
-        accounts.keep_in(self._table)
+        accounts.keep_in(self.table)
 
     async def follow(self) -> None:
         async with self._following:
@@ -53,7 +53,7 @@ class SharedAccounts:
                     self.revision = each.revision
                 self._accounts.index_secrets()
 
-    def _table(self, name: str, kind: type[T]) -> Table[T]:
+    def table(self, name: str, kind: type[T]) -> Table[T]:
         async def write(key: str, content: bytes) -> None:
             sealed = content and self._trust.seal(f"{name}/{key}", content)
             await self._schedulers.ask(PutAccount(Account(f"{name}/{key}", sealed)))

@@ -153,7 +153,9 @@ class Bindings:
         memory_mib = sandbox.snapshot.machine.memory_mib if sandbox else 0
         while True:
             self._epoch = max(self._epoch + 1, time.time_ns())
-            wanted = Binding(node=self._name, team=team, state=state, epoch=self._epoch)
+            wanted = Binding(
+                node=self._name, home=self._node.holdings.node_id, team=team, state=state, epoch=self._epoch
+            )
             bound = await self._schedulers.ask(Bind(sandbox_id, wanted, memory_mib, is_new, limits))
             if bound.over:
                 limit = getattr(limits, bound.over)

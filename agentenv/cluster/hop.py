@@ -23,7 +23,6 @@ class Hop(msgspec.Struct, frozen=True, omit_defaults=True):
     pinned: bool = False  # It is for this very node.
     probe: bool = False  # Only say whether it belongs here. A body that is streamed cannot be sent twice.
     take_over: bool = False  # The node that paused this sandbox cannot resume it.
-    mounts_volumes: bool = False
     from_image: bool = False
 
 

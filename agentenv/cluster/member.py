@@ -13,6 +13,7 @@ import trio
 from agentenv.actors.services import Services
 from agentenv.actors.sharing import repeat
 from agentenv.actors.vm import host_name
+from agentenv.actors.volumes import Volume
 from agentenv.cluster import watchdog
 from agentenv.cluster.bindings import Bindings
 from agentenv.cluster.neighbours import Neighbours, TemplatesChanged
@@ -20,6 +21,7 @@ from agentenv.cluster.protocol import Heartbeat, Leave, ListNodes, Member, Place
 from agentenv.cluster.rpc import CALL_SECONDS, Schedulers, open_schedulers
 from agentenv.cluster.signpost import Signpost
 from agentenv.cluster.trust import Trust
+from agentenv.cluster.volumes import ForwardingGateway
 from agentenv.errors import AgentEnvError, Invalid
 from agentenv.http.visits import App
 from agentenv.supervisor import Mailbox, Supervisor
@@ -76,6 +78,8 @@ class Membership:
         node.records.write = self._bindings.write
         node.place_fork = self._neighbours.place_fork
         node.catalog.on_change = partial(self._neighbours.tell, TemplatesChanged())
+        node.volumes.share(self._neighbours.accounts.table("volumes", Volume), self._name)
+        node.volumes.gateway = partial(ForwardingGateway, node.volumes, self._neighbours.call_volume)
         node.supervisor.child("bindings", self._keep_settled)
         self.supervisor = Supervisor()  # Apart from the node's, which starts later and may restart.
         self.supervisor.child("heartbeat", self._keep_lease)

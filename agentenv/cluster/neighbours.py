@@ -11,11 +11,13 @@ import trio
 from agentenv.actors.admission import CLONE_MIB
 from agentenv.actors.sandbox import OpenGuest, Start
 from agentenv.actors.services import Services
+from agentenv.actors.volumes import Volume
 from agentenv.cluster.accounts import SharedAccounts
 from agentenv.cluster.hop import HOP_HEADER, QUOTA_WORDS, Hop, marked
 from agentenv.cluster.protocol import ListNodes, Place, Schedule
 from agentenv.cluster.rpc import Schedulers
 from agentenv.cluster.trust import Trust
+from agentenv.cluster.volumes import RemoteCallers
 from agentenv.errors import AgentEnvError, Busy, OverQuota, Unavailable
 from agentenv.http.traffic.access import Signature
 from agentenv.http.traffic.request import Request
@@ -25,6 +27,7 @@ from agentenv.tasks import gather
 
 PATH = "/cluster"
 QUICK_SECONDS = 3
+VOLUME_SECONDS = 60
 START_SECONDS = 300
 ASKED_AT_ONCE = 64
 NODES_TRIED_MAX = 3
@@ -45,8 +48,16 @@ class TemplatesChanged(_Message, frozen=True):
     pass
 
 
-class HasVolume(_Message, frozen=True):
+class MountsVolume(_Message, frozen=True):
     volume_id: str
+
+
+class CallVolume(_Message, frozen=True):
+    """An NFS call from a guest that has been given the volume."""
+
+    volume_id: str
+    caller: str
+    record: bytes
 
 
 class HasSigner(_Message, frozen=True):
@@ -70,7 +81,7 @@ class Wake(_Message, frozen=True):
     team: str
 
 
-Message = AccountsChanged | TemplatesChanged | HasVolume | HasSigner | StartFork | Wake
+Message = AccountsChanged | TemplatesChanged | MountsVolume | CallVolume | HasSigner | StartFork | Wake
 
 
 class _Refused(AgentEnvError):
@@ -84,6 +95,8 @@ class Neighbours:
         self._services, self._node, self._name, self._schedulers = services, services.node, name, schedulers
         self._http, self._headers = http, {HOP_HEADER: marked(trust, Hop(pinned=True))}
         self._forks_starting = 0
+        self._places: dict[str, Place] = {}
+        self._callers = RemoteCallers(self._node.volumes)
         self.accounts = SharedAccounts(self._node.accounts, schedulers, trust, partial(self.tell, AccountsChanged()))
         self.template_changes = 0  # How many it has been told of.
 
@@ -96,8 +109,10 @@ class Neighbours:
                 await self.accounts.follow()
             case TemplatesChanged():
                 self.template_changes += 1
-            case HasVolume(volume_id):
-                return node.volumes.has(volume_id)
+            case MountsVolume(volume_id):
+                return bool(node.volumes.users_of(volume_id))
+            case CallVolume(volume_id, caller, record):
+                return await self._callers.answer(volume_id, caller, record)
             case HasSigner(method, query):
                 signature = Signature(Request({"type": "http", "method": method, "headers": (), "query_string": query}))
                 return any(await map_in_turns(signature.is_from, node.records.sandboxes.all()))
@@ -122,9 +137,25 @@ class Neighbours:
         except AgentEnvError as error:
             log.warning("not every node was told of a change", error=str(error))
 
-    async def find(self, question: HasVolume | HasSigner) -> Place | None:
+    async def find(self, question: MountsVolume | HasSigner) -> Place | None:
         """The other node that says yes. None if this one does, or if all say no."""
         return None if await self.answer(question) else await self._ask_all(question)
+
+    async def place_of(self, volume: Volume, *, afresh: bool = True) -> Place:
+        if afresh or volume.node not in self._places:
+            self._places = {each.id: each for each in await self._schedulers.ask(ListNodes())}
+        if volume.node not in self._places:
+            raise Unavailable(f"the volume is on node {volume.node!r}, which is down")
+        return self._places[volume.node]
+
+    async def call_volume(self, volume: Volume, caller: str, record: bytes) -> bytes:
+        place = await self.place_of(volume, afresh=False)
+        try:
+            reply = await self._ask(place, CallVolume(volume.id, caller, record), VOLUME_SECONDS)
+        except AgentEnvError:
+            self._places.pop(place.id, None)  # It may be back at another address.
+            raise
+        return msgspec.json.decode(reply, type=bytes)
 
     async def spare_node(self, *avoid: str) -> Place | None:
         return await self._schedulers.ask(Schedule(avoid=(self._name, *avoid)))
@@ -134,7 +165,7 @@ class Neighbours:
         node, sandbox = self._node, request.sandbox
         memory = node.admission.memory.measure()
         spare_mib = memory.available_mib - node.admission.reserve_mib(memory) - node.admission.wanted_mib
-        if spare_mib < CLONE_MIB * (self._forks_starting + 1) and not sandbox.settings.volumes:
+        if spare_mib < CLONE_MIB * (self._forks_starting + 1):
             if await self.spare_node():
                 await node.layers.publish(sandbox.snapshot.layers)
             if reply := await self._ask_a_spare(StartFork(sandbox, request.clones)):

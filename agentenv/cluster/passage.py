@@ -47,7 +47,6 @@ class Site(NamedTuple):
 
 class _Create(msgspec.Struct):
     template: str = msgspec.field(name="templateID", default="")
-    mounts: list[msgspec.Raw] | None = msgspec.field(name="volumeMounts", default=None)
     metadata: dict[str, msgspec.Raw] | None = None
 
 
@@ -154,7 +153,7 @@ class Passage:
                 return None
             if isinstance(outcome, _Answer):
                 refusals.append(outcome)
-                if turn.to or hop.mounts_volumes or QUOTA_WORDS in outcome.body or len(refusals) >= CREATE_TRIES_MAX:
+                if turn.to or QUOTA_WORDS in outcome.body or len(refusals) >= CREATE_TRIES_MAX:
                     break
                 outcome = Turn()
             turn, why = outcome, outcome.why or why
@@ -167,8 +166,7 @@ class Passage:
             with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):  # A node says what is wrong.
                 create = msgspec.json.decode(self._held, type=_Create)
                 from_image = self._subject.path.endswith("-cold") or self._site.image_key in (create.metadata or ())
-                hop = replace(self._hop, mounts_volumes=bool(create.mounts), from_image=from_image)
-                return hop, create.template[:TEMPLATE_CHARACTERS_MAX]
+                return replace(self._hop, from_image=from_image), create.template[:TEMPLATE_CHARACTERS_MAX]
         return self._hop, ""
 
     # Talking to one

@@ -10,7 +10,7 @@ CREATES = ("/sandboxes", "/v2/sandboxes", "/sandboxes-cold")
 SANDBOX_ID = re.compile("[a-z2-7]{20}")
 
 _SANDBOX = re.compile("(?:/v2)?/sandboxes/([^/]+)(?:/.*)?", re.DOTALL)
-_VOLUME = re.compile("/volumecontent/([a-z2-7]{20})/.*")
+_VOLUME = re.compile("/(?:volumes|volumecontent)/([a-z2-7]{20})(?:/.*)?")
 
 
 class Subject:

@@ -12,7 +12,7 @@ R = TypeVar("R")
 # Only a `ready` node gets new work. One is `closed` if discovery does not list it as ready, or if it is catching up.
 # One that is `starting` has no sandbox and does not listen yet.
 Status = Literal["starting", "ready", "closed", "draining"]
-Duty = Literal["builds", "imports", "volumes"]
+Duty = Literal["builds", "imports"]
 
 
 class Request(Struct, Generic[R], frozen=True):
@@ -40,6 +40,7 @@ class Binding(Struct, frozen=True, kw_only=True):
 
     version: Literal[1] = 1
     node: str
+    home: str  # A node that comes back with an empty disk is another node.
     team: str
     state: Literal["running", "paused", "ended", "lost"]
     epoch: int  # Only a higher one replaces it, so a request that arrives late does nothing.
@@ -99,13 +100,8 @@ class LookUp(Request[Found], frozen=True):
     sandbox_id: str
 
 
-class Keeper(Struct, frozen=True):
-    node: str
-    place: Place | None  # None if it is down.
-
-
-class FindKeeper(Request[Keeper | None], frozen=True):
-    """The node that has a team's builds or volumes. If there is none it becomes `candidate`, if that is given."""
+class FindKeeper(Request[Place | None], frozen=True):
+    """The node that has a team's builds or imports. If that is down or draining, it is None, and then `candidate`."""
 
     team: str
     duty: Duty

@@ -16,7 +16,7 @@ from agentenv.cluster import protocol, rpc
 from agentenv.cluster.discovery import Discovery
 from agentenv.cluster.etcd import Entry, Etcd, Operation, Outcome
 from agentenv.cluster.placement import Placer
-from agentenv.cluster.protocol import Account, Binding, Bound, Found, Keeper, Member, Place
+from agentenv.cluster.protocol import Account, Binding, Bound, Found, Member, Place
 from agentenv.cluster.trust import Trust
 from agentenv.cluster_settings import SchedulerConfig
 from agentenv.config import Config
@@ -130,12 +130,12 @@ class Scheduler:
         places = (each.place for each in self._members.values())
         return [each for each in places if each.endpoint and each.status != "starting"]
 
-    async def _place_of(self, node: str) -> Place | None:
+    async def _member(self, node: str) -> Member | None:
         member = self._members.get(node)
         if not (member and member.place.status == "ready"):  # The copy may be behind, and much hangs on this answer.
             entry = await self._etcd.get(f"nodes/{node}")
             member = _decode(entry, Member) if entry else None
-        return member.place if member else None
+        return member
 
     # Sandboxes
 
@@ -163,7 +163,9 @@ class Scheduler:
             etcd.put(
                 f"bindings/{sandbox_id}", msgspec.json.encode(binding), await self._lease(state) if is_over else 0
             ),
-            etcd.put(running, f"{memory_mib} {binding.node}".encode()) if state == "running" else etcd.delete(running),
+            etcd.put(running, f"{memory_mib} {binding.home} {binding.node}".encode())
+            if state == "running"
+            else etcd.delete(running),
             etcd.delete(live) if is_over else etcd.put(live, b""),
         ]
 
@@ -180,9 +182,9 @@ class Scheduler:
         memory_mib = 0
         if limits.running_memory_mib is not None or _is_over(running, limits.running_sandboxes):
             entries = await self._etcd.list(f"running/{team}", revision=outcome.revision)
-            pairs = [each.value.decode().split(" ", 1) for each in entries]
-            alive = {node for node in {node for _, node in pairs} if await self._place_of(node)}
-            sizes = [int(size) for size, node in pairs if node in alive]
+            rows = [each.value.decode().split(" ", 2) for each in entries]
+            alive = {member.home for node in {row[2] for row in rows} if (member := await self._member(node))}
+            sizes = [int(size) for size, home, _ in rows if home in alive]
             running, memory_mib = len(sizes), sum(sizes)
         used = {"running_sandboxes": running, "running_memory_mib": memory_mib, "sandboxes": live}
         return next((name for name, amount in used.items() if _is_over(amount, getattr(limits, name))), "")
@@ -193,32 +195,35 @@ class Scheduler:
             if not (seen := await etcd.get(key)):
                 return Found(None)
             binding = _decode(seen, Binding)
-            if (place := await self._place_of(binding.node)) or binding.state != "running":
+            member = await self._member(binding.node)
+            place = member.place if member and member.home == binding.home else None
+            if place or binding.state != "running":
                 return Found(binding, place)
             if trio.current_time() < self._in_touch_since + self._config.lease_secs:
                 raise Unavailable(f"node {binding.node!r} is silent, but may only have been waiting for a scheduler")
             lost = replace(binding, state="lost")
             writes = await self._writes(request.sandbox_id, lost)
             # A node that returns takes its lease first and then reads its bindings, so it misses no such verdict.
-            if (await etcd.commit_if(key, seen, *writes, absent=f"nodes/{binding.node}")).succeeded:
+            if (await etcd.commit_if(key, seen, *writes, absent="" if member else f"nodes/{binding.node}")).succeeded:
                 log.warning("a sandbox is lost", sandbox=request.sandbox_id, node=binding.node)
                 return Found(lost)
         raise Unavailable("others keep changing the sandbox's binding")
 
     # Teams
 
-    async def _find_keeper(self, request: protocol.FindKeeper) -> Keeper | None:
-        """Volumes stay where they are, whatever becomes of their node. Builds go on elsewhere."""
+    async def _find_keeper(self, request: protocol.FindKeeper) -> Place | None:
         etcd, key = self._etcd, f"keepers/{request.duty}/{request.team}"
         for _ in range(SWAPS_MAX):
-            if seen := await etcd.get(key):
-                keeper = Keeper(node := seen.value.decode(), await self._place_of(node))
-                if request.duty == "volumes" or (keeper.place and keeper.place.status != "draining"):
-                    return keeper
-            if not request.candidate:
+            seen = await etcd.get(key)
+            if (
+                keeper := await self._member(seen.value.decode()) if seen else None
+            ) and keeper.place.status != "draining":
+                return keeper.place
+            if (
+                not request.candidate
+                or (await etcd.commit_if(key, seen, etcd.put(key, request.candidate.encode()))).succeeded
+            ):
                 return None
-            if (await etcd.commit_if(key, seen, etcd.put(key, request.candidate.encode()))).succeeded:
-                return Keeper(request.candidate, await self._place_of(request.candidate))
         raise Unavailable("others keep changing the team's node")
 
     async def _put_account(self, request: protocol.PutAccount) -> None:

@@ -15,12 +15,12 @@ from agentenv.actors.services import Services
 from agentenv.cluster import neighbours
 from agentenv.cluster.bindings import has_moved, is_ours_alone, lost_ending
 from agentenv.cluster.hop import HOP_HEADER, MISDIRECTED, TURN_HEADER, Hop, Turn, marked, unmarked
-from agentenv.cluster.neighbours import HasSigner, HasVolume, Neighbours
+from agentenv.cluster.neighbours import HasSigner, MountsVolume, Neighbours
 from agentenv.cluster.paths import Subject
 from agentenv.cluster.protocol import Duty, FindKeeper, LookUp
 from agentenv.cluster.rpc import Schedulers
 from agentenv.cluster.trust import Trust
-from agentenv.errors import AgentEnvError, Conflict, Invalid, NotFound, Unauthenticated, Unavailable
+from agentenv.errors import AgentEnvError, Conflict, Damaged, Invalid, NotFound, Unauthenticated, Unavailable
 from agentenv.http.control import shapes
 from agentenv.http.traffic.exchange import Receive, Send
 from agentenv.http.traffic.request import Request
@@ -30,10 +30,9 @@ from agentenv.model import Sandbox
 
 DISCARD_SECONDS = 2
 
-# What only one node knows of: builds and their uploads, logs and cache, imported images, and batches. Secrets are
-# known to all, but one node at a time changes a team's.
-_OF_BUILDS = re.compile("(/v[23])?/(templates|template-files|images|secrets)(/.*)?", re.DOTALL)
-_OF_VOLUMES = re.compile("/volumes(/.*)?", re.DOTALL)
+# What only one node knows of: builds and their uploads, logs and cache, imported images, and batches. Secrets and
+# volumes are known to all, but one node at a time names a team's.
+_OF_BUILDS = re.compile("(/v[23])?/(templates|template-files|images|secrets|volumes)(/.*)?", re.DOTALL)
 _LISTINGS = ("/sandboxes", "/v2/sandboxes")
 
 
@@ -116,13 +115,12 @@ class Signpost:
             return Turn(why=f"node {self._name!r} has no lease from a scheduler")
         if subject.sandbox_id:
             return await self._direct_sandbox(request, subject, subject.sandbox_id, take_over=hop.take_over)
-        if subject.volume_id or subject.is_signed_url:
-            signed = HasSigner(request.method, request.scope["query_string"])
-            place = await self._others.find(HasVolume(subject.volume_id) if subject.volume_id else signed)
+        if subject.volume_id:
+            return await self._direct_volume(request, subject)
+        if subject.is_signed_url:
+            place = await self._others.find(HasSigner(request.method, request.scope["query_string"]))
             return Turn(place) if place else None
-        is_write = request.method != "GET" and not subject.is_create
-        if hop.mounts_volumes or _OF_VOLUMES.fullmatch(subject.path):
-            return await self._direct_team(request, "volumes", appoint=is_write and request.method == "POST")
+        is_write = request.method != "GET"
         if _OF_BUILDS.fullmatch(subject.path):
             turn = await self._direct_team(request, "builds", appoint=is_write)
             if not turn and subject.path == "/images/imports":
@@ -155,7 +153,7 @@ class Signpost:
         return await self._hand_over(record) if node.admission.is_draining else None
 
     async def _hand_over(self, record: Sandbox | None) -> Turn | None:
-        if not (record and record.state == "paused" and not record.settings.volumes):
+        if not (record and record.state == "paused"):
             return None
         if not (place := await self._others.spare_node()):
             return None
@@ -169,11 +167,26 @@ class Signpost:
             return None
         candidate = self._name if appoint and not is_upload else ""
         keeper = await self._schedulers.ask(FindKeeper(team, duty, candidate))
-        if not keeper or keeper.node == self._name:
+        return Turn(keeper) if keeper and keeper.id != self._name else None
+
+    async def _direct_volume(self, request: Request, subject: Subject) -> Turn | None:
+        volumes, is_content = self._node.volumes, subject.path.startswith("/volumecontent/")
+        if not (is_content or request.method == "DELETE"):
             return None
-        if not keeper.place:
-            raise Unavailable(f"the team's {duty} are on node {keeper.node!r}, which is down")
-        return Turn(keeper.place)
+        try:
+            volume = volumes.find(subject.volume_id, None if is_content else self._team(request))
+        except NotFound:
+            return None
+        if not volumes.is_here(volume.id):
+            if volume.node != self._name:
+                return Turn(await self._others.place_of(volume))
+            if is_content:
+                raise Damaged(f"node {self._name!r} has lost the volume's disk; delete the volume")
+        if not is_content:
+            await self._offers.since(trio.current_time)
+            if place := await self._others.find(MountsVolume(volume.id)):
+                raise Conflict(f"volume {volume.name!r} is mounted in sandboxes on node {place.id!r}; kill them first")
+        return None
 
     def _team(self, request: Request) -> str:
         with suppress(Unauthenticated):
@@ -199,7 +212,7 @@ class Signpost:
                 await self._report()
             if node.admission.is_draining:
                 await self._others.move_drained(time.time())
-        elif subject.path.endswith("/pause") and status in (204, 409) and record and not record.settings.volumes:
+        elif subject.path.endswith("/pause") and status in (204, 409) and record:
             if node.config.cluster.pause_waits_for_upload:  # On a 409 too, which clients read as "done already".
                 with suppress(Conflict, NotFound):
                     await self._services.sharing.offer(record.id)

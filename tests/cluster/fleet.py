@@ -176,9 +176,9 @@ class Fleet:
     def wait_until_whole(self):
         eventually(lambda: self.statuses() == {node.name: "ready" for node in self.nodes}, 90)
 
-    def create_on(self, node, template="base"):
+    def create_on(self, node, template="base", **more):
         made = self.http.post(
-            "/sandboxes", json={"templateID": template, "timeout": 600}, headers=on(node) | self._as_team()
+            "/sandboxes", json={"templateID": template, "timeout": 600} | more, headers=on(node) | self._as_team()
         )
         return Sandbox.connect(made.raise_for_status().json()["sandboxID"])
 
