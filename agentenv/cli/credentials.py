@@ -89,7 +89,7 @@ def _saved() -> Credentials | None:
     except FileNotFoundError:
         return None
     if saved.get("version", VERSION) != VERSION:
-        raise Failure(f"{file()} is from a newer release; upgrade, or run `aenv auth`")
+        raise Failure(f"{file()} has version {saved['version']!r}, not {VERSION}; upgrade, or run `aenv auth`")
     url, key = saved.get("url"), saved.get("api_key")
     if not (isinstance(url, str) and isinstance(key, str)):
         raise Failure(f"{file()} needs `url` and `api_key`, in lower case and with quoted values; run `aenv auth`")

@@ -1,5 +1,6 @@
 """The program: its commands, and how it ends."""
 
+import io
 import signal
 import sys
 
@@ -52,4 +53,6 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):  # So that the terminal is restored, and a command is not left.
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A locale may lack a guest's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     aenv(prog_name="aenv", obj=Api())
