@@ -17,6 +17,7 @@ from agentenv.logs import LogConfig
 from agentenv.metrics import MetricsConfig
 from agentenv.model import CpuModel, Cpus, MemoryMib, VmmName
 from agentenv.net.settings import NetworkConfig
+from agentenv.storage.choice import StorageConfig
 from agentenv.storage.settings import Gigabytes, OssConfig, P2pConfig
 from agentenv.volumes.settings import VolumesConfig
 
@@ -125,6 +126,7 @@ class Config(Section, frozen=True):
     backend: BackendConfig = BackendConfig()
     p2p: P2pConfig = P2pConfig()
     network: NetworkConfig = NetworkConfig()
+    storage: StorageConfig = StorageConfig()
     volumes: VolumesConfig = VolumesConfig()
     log: LogConfig = LogConfig()
     metrics: MetricsConfig = MetricsConfig()

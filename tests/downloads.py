@@ -1,7 +1,7 @@
 """All that the tests need from the network. It is fetched once, before they close their way out."""
 
 from agentenv.vmm import interpreter_image
-from tests import clients, container_images, distribution, harnesses, prepared, registry, s3
+from tests import clients, container_images, distribution, fio, harnesses, prepared, registry, s3
 from tests.cluster import programs
 
 
@@ -9,7 +9,7 @@ def download_all():
     prepared.download()
     with prepared.building("download"):
         interpreter_image.tree(prepared.DEPS)
-    for module in (clients, container_images, distribution, harnesses, programs, registry, s3):
+    for module in (clients, container_images, distribution, fio, harnesses, programs, registry, s3):
         module.download()
 
 

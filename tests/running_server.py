@@ -40,7 +40,7 @@ def _client_variables(url, api_key):
 
 def eventually(check, seconds=30):
     """Call `check` until it is true or stops raising AssertionError, and return its result."""
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds * (10 if "IN_LAB" in os.environ else 1)
     while True:
         try:
             result = check()
@@ -49,7 +49,7 @@ def eventually(check, seconds=30):
         except AssertionError:
             if time.monotonic() > deadline:
                 raise
-        time.sleep(0.05)
+        time.sleep(1 if "IN_LAB" in os.environ else 0.05)  # In there, asking costs as much as the work waited for.
 
 
 class Server:

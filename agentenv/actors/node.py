@@ -55,6 +55,7 @@ from agentenv.model import (
 )
 from agentenv.net.network import Network, open_network
 from agentenv.net.policy import Policy
+from agentenv.storage.choice import choose_transport
 from agentenv.storage.client import Storage, open_storage
 from agentenv.storage.database import Database, free_bytes, open_database
 from agentenv.storage.repository import Repository
@@ -114,7 +115,8 @@ async def open_node(config: Config) -> AsyncIterator["Node"]:
         database = stack.enter_context(open_database(home / "records.db", may_create=not has_layers))
         repository = stack.enter_context(opening.open_repository(config))
         kit_id = await in_thread(opening.ensure_kit, repository, config)
-        async with open_storage(home) as storage, open_network(home, config.network) as network:
+        transport = await in_thread(choose_transport, config.storage)
+        async with open_storage(home, transport) as storage, open_network(home, config.network) as network:
             with closing(Node(config, database, repository, storage, network, kit_id)) as node:
                 await node.remove_strays()
                 try:
