@@ -32,7 +32,6 @@ from agentenv.tasks import ungrouped
 from agentenv.vmm.channel import ChannelClosed, GuestError, Pending
 from agentenv.vmm.driver import VmmGone
 from agentenv.vmm.platform import Platform
-from agentenv.volumes.gateway import Gateway
 from agentenv.volumes.mounting import remount
 
 BREACH_DELAY_SECONDS = 0.5  # So that a guest that keeps breaking the protocol cannot keep the server busy.
@@ -146,7 +145,7 @@ class SandboxVm:
             # A guest that has lost its volumes must be told so, or its open files would wait for ever.
             if sandbox.settings.volumes or sandbox.snapshot.mounted is not None:
                 granted = {mount.volume_id for mount in sandbox.settings.volumes}
-                await vm.serve(Gateway(granted, self._host.volumes.using).serve)
+                await vm.serve(self._host.volumes.gateway(granted).serve)
 
     async def _mount_volumes(self, vm: Vm) -> None:
         sandbox = self._ledger.record
