@@ -27,7 +27,9 @@ class Runsc:
         self._command = [download(), *options]
         process = {"args": ["sleep", "3600"], "env": _ENV, "cwd": "/home/user", "user": {"uid": 1000, "gid": 1000}}
         root = {"path": os.path.realpath(base_image.base_tree(DEPS))}
-        (bundle / "config.json").write_text(json.dumps({"ociVersion": "1.0.0", "process": process, "root": root}))
+        mounts = [{"destination": "/dev/shm", "type": "tmpfs", "source": "shm", "options": ["mode=1777"]}]
+        spec = {"ociVersion": "1.0.0", "process": process, "root": root, "mounts": mounts}
+        (bundle / "config.json").write_text(json.dumps(spec))
 
     def create(self):
         return self._start("run")
@@ -79,7 +81,8 @@ def measure(samples, rounds):
     for _ in range(rounds):
         with open_runsc() as runsc:
             with samples.timing("gvisor: create until result"):
-                assert runsc.execute(first := runsc.create(), COMMAND) == RESULT
+                first = runsc.create()
+                assert runsc.execute(first, COMMAND) == RESULT
             with samples.timing("gvisor: later command"):
                 assert runsc.execute(first, COMMAND) == RESULT
             with samples.timing("gvisor: durable pause"):
