@@ -62,6 +62,16 @@ def aio(number, *arguments):
     return linux.checked(linux.libc.syscall(number, *map(ctypes.c_long, arguments)), "asynchronous I/O")
 
 
+@contextmanager
+def aio_context():
+    context = ctypes.c_long()
+    aio(_IO_SETUP, 64, ctypes.addressof(context))
+    try:
+        yield context.value
+    finally:
+        aio(_IO_DESTROY, context.value)
+
+
 def run_case(path, case, context):
     """Milliseconds for the whole case."""
     size, batch, _ = CASES[case]
@@ -187,11 +197,10 @@ def make_subjects(node, content, depth):
 
 
 def measure(rounds):
-    samples, content, context = defaultdict(list), new_content(DEVICE_BYTES), ctypes.c_long()
+    samples, content = defaultdict(list), new_content(DEVICE_BYTES)
     with ExitStack() as closing:
         node = closing.enter_context(running_node(Path(closing.enter_context(tempfile.TemporaryDirectory(dir=CACHE)))))
-        aio(_IO_SETUP, 64, ctypes.addressof(context))
-        closing.callback(aio, _IO_DESTROY, context.value)
+        context = closing.enter_context(aio_context())
         for depth in DEPTHS:
             subjects = make_subjects(node, content, depth)
             for _, (name, subject) in itertools.product(range(min(rounds, ROUNDS_MAX)), subjects.items()):
@@ -199,7 +208,7 @@ def measure(rounds):
                     with subject.device(writable=True) as path:
                         for case in cases:
                             subject.evict()
-                            samples[case, depth, name].append(run_case(path, case, context.value))
+                            samples[case, depth, name].append(run_case(path, case, context))
                 with subject.device(writable=False) as path:
                     samples[SHARED, depth, name].append(run_shared(path, content))
     return report({key: statistics.median(values) for key, values in samples.items()})

@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import assert_never
 
@@ -20,11 +21,12 @@ import msgspec
 
 from agentenv import errors
 from agentenv.storage import fetching, files, keeper, protocol
+from agentenv.storage.batch import Batch, BatchingStacks
 from agentenv.storage.devices import Device, Devices
 from agentenv.storage.fuse import FuseTransport
 from agentenv.storage.parking import Parking
-from agentenv.storage.stacks import Stacks
 from agentenv.storage.trace import Recording
+from agentenv.storage.ublk import UblkTransport
 from agentenv.storage.ublk_disks import Disks
 from agentenv.storage.ublk_host import Host
 
@@ -34,8 +36,9 @@ log = logging.getLogger(__name__)
 class Ublk:
     """That transport, which starts when a device first needs it. Until then the loop waits in its poller."""
 
-    def __init__(self, host: Host, devices: Devices, parking: Parking, poller: select.epoll) -> None:
-        self._host, self._devices, self._parking, self._poller = host, devices, parking, poller
+    def __init__(self, host: Host, devices: Devices, parking: Parking, batch: Batch, poller: select.epoll) -> None:
+        self._start = partial(Disks, host, devices, partial(UblkTransport, parking, batch, poller))
+        self._poller = poller
         self.disks: Disks | None = None
         if host.directory.exists():
             try:
@@ -45,7 +48,7 @@ class Ublk:
 
     def started(self) -> Disks:
         if not self.disks:
-            self.disks = Disks(self._host, self._devices, self._parking, self._poller)
+            self.disks = self._start()
             self._poller.register(self.disks, select.EPOLLIN)
         return self.disks
 
@@ -169,8 +172,9 @@ def serve(home: Path, keeper_pid: int, parent: int, fuse: int, root: int, listen
     """Returns if the keeper, whose pidfd is `parent`, ends."""
     jobs, parking, poller = queue.SimpleQueue[Callable[[], object]](), Parking(), select.epoll()
     threading.Thread(target=do_slow_work, args=(jobs,), daemon=True).start()
-    devices = Devices(protocol.devices_directory(home), Stacks(home / "layers", jobs.put, parking.note_gap))
-    transport, ublk = FuseTransport(fuse, devices, parking), Ublk(Host(home), devices, parking, poller)
+    stacks = BatchingStacks(home / "layers", jobs.put, parking.note_gap, batch := Batch())
+    devices = Devices(protocol.devices_directory(home), stacks)
+    transport, ublk = FuseTransport(fuse, devices, parking), Ublk(Host(home), devices, parking, batch, poller)
     control = Control(devices, parking, ublk, keeper_pid, root)
     listener.setblocking(False)
     for fd in (fuse, parking.fileno(), listener.fileno(), parent):

@@ -16,18 +16,19 @@ from agentenv import linux
 _SYS_SETUP, _SYS_ENTER = 425, 426
 _SIZED_COMPLETIONS, _NO_INTERRUPTS, _LONG_ENTRIES = 1 << 3, 1 << 8, 1 << 10
 _WAIT, _WITH_TIMEOUT = 1, 8
-_POLL, _COMMAND = 6, 46
+_POLL, _READ, _COMMAND = 6, 22, 46
 _ENTRIES_AT = 0x1000_0000
 
 _SETUP = struct.Struct("<III108x")  # entries, completions, flags
 _OFFSETS = struct.Struct("<44xI16xI12xII12xI")  # Of the tail and the array; of the completions' head, tail and array.
 _ENTRY = struct.Struct("<B3xiI16xIQ8x80s")  # operation, descriptor, command, events to poll, key, the command's body
+_READ_ENTRY = struct.Struct("<B3xiQQI4xQ88x")  # operation, descriptor, offset, address, size, key
 _COMPLETION = struct.Struct("<Qi4x")  # key, result
 _TIMEOUT = struct.Struct("<16xQqq")  # The address of the seconds and nanoseconds, which follow.
 _COUNTER_MASK = 0xFFFF_FFFF
 
 
-def address_of(buffer: bytearray) -> int:
+def address_of(buffer: bytearray | memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
@@ -52,11 +53,15 @@ class Ring:
 
     def command(self, key: int, fd: int, command: int, body: bytes) -> None:
         """Queue a command for the driver behind `fd`."""
-        self._push(_COMMAND, fd, command, 0, key, body)
+        _ENTRY.pack_into(self._entries, self._place(), _COMMAND, fd, command, 0, key, body)
 
     def poll(self, key: int, fd: int) -> None:
         """Queue a wait for `fd` to be readable."""
-        self._push(_POLL, fd, 0, select.POLLIN, key, b"")
+        _ENTRY.pack_into(self._entries, self._place(), _POLL, fd, 0, select.POLLIN, key, b"")
+
+    def read(self, key: int, fd: int, buffer: memoryview, offset: int) -> None:
+        """Queue a read. The buffer's memory must last until it completes."""
+        _READ_ENTRY.pack_into(self._entries, self._place(), _READ, fd, offset, address_of(buffer), len(buffer), key)
 
     def submit(self) -> None:
         while self._unsent:
@@ -83,13 +88,13 @@ class Ring:
         self._entries.close()
         os.close(self._fd)
 
-    def _push(self, operation: int, fd: int, command: int, events: int, key: int, body: bytes) -> None:
+    def _place(self) -> int:
+        """Where the next entry goes."""
         if self._unsent == self._entries_max:
             self.submit()
-        place = self._pushed % self._entries_max * _ENTRY.size
-        _ENTRY.pack_into(self._entries, place, operation, fd, command, events, key, body)
         self._pushed += 1
         self._unsent += 1
+        return (self._pushed - 1) % self._entries_max * _ENTRY.size
 
     def _enter(self, wanted: int, flags: int, timeout: ctypes.c_long | None, size: ctypes.c_long | None) -> None:
         self._words[self._tail] = self._pushed & _COUNTER_MASK

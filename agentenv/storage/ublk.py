@@ -5,9 +5,11 @@ import logging
 import mmap
 import os
 import select
+from contextlib import suppress
 from functools import partial
 
 from agentenv.storage import ublk_kernel as kernel
+from agentenv.storage.batch import Batch
 from agentenv.storage.devices import Device
 from agentenv.storage.lsmt import SECTOR_BYTES
 from agentenv.storage.parking import Parking
@@ -16,9 +18,10 @@ from agentenv.storage.stacks import fill_zeros
 from agentenv.storage.transport import Transport
 from agentenv.storage.ublk_kernel import COMMIT_AND_FETCH, DATA_AT, DATA_TAG_SHIFT, DEPTH, REQUEST, TAGGED
 
-_OTHER_EVENTS = (
-    0  # The key of the daemon's poller on the ring. A request's is its device's id times DEPTH plus its tag.
-)
+BATCH_READS_MIN, BATCH_READS_MAX = 16, 256
+BATCH_READ_BYTES_MAX = 16 << 10  # For larger ones, the kernel's read-ahead does as well.
+
+_OTHER_EVENTS = 0  # The key of the daemon's poller on the ring. A request's is its device's id * DEPTH + its tag.
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +38,12 @@ class Queue:
 class UblkTransport(Transport):
     """The kernel takes a queue's commands only from the thread that sent the first, so one thread does all this."""
 
-    def __init__(self, parking: Parking, poller: select.epoll) -> None:
+    def __init__(self, parking: Parking, batch: Batch, poller: select.epoll) -> None:
         super().__init__(parking)
         self._ring = Ring(1024, 16384)
         self._poller = poller
+        self._batch, self._batch_ring = batch, Ring(BATCH_READS_MAX, 16 * BATCH_READS_MAX)
+        self._batch_data = memoryview(mmap.mmap(-1, BATCH_READS_MAX * BATCH_READ_BYTES_MAX))
         self._queues: dict[int, Queue] = {}
         self._data = memoryview(mmap.mmap(-1, kernel.TRANSFER_BYTES_MAX))
         self._is_polling = False
@@ -65,17 +70,40 @@ class UblkTransport(Transport):
         if not self._is_polling:
             self._ring.poll(_OTHER_EVENTS, self._poller.fileno())
             self._is_polling = True
-        events = []
+        events, requests = [], []
         for key, result in self._ring.wait(seconds):
             if key == _OTHER_EVENTS:
                 events, self._is_polling = self._poller.poll(0), False
             elif result == 0 and (queue := self._queues.get(key // DEPTH)):
-                self._serve(queue, key % DEPTH)
+                requests.append((queue, key % DEPTH))
             elif result != -errno.ENODEV:  # That one says that the device has stopped.
                 log.error("ublk device %d has lost a tag: %s", key // DEPTH, os.strerror(-result))
+        for queue, tag in self._read_together(requests) if len(requests) >= BATCH_READS_MIN else requests:
+            self._serve(queue, tag)
         if events:  # Answers must not wait for whatever these start.
             self._ring.submit()
         return events
+
+    def _read_together(self, requests: list[tuple[Queue, int]]) -> list[tuple[Queue, int]]:
+        """Serve the small reads that go well, and return all other requests."""
+        others, filled = [], list[tuple[Queue, int, memoryview]]()
+        self._batch.begin(self._batch_ring)
+        for number, (queue, tag) in enumerate(requests[:BATCH_READS_MAX]):
+            operation, sectors, first = REQUEST.unpack_from(queue.requests, tag * REQUEST.size)
+            if operation == kernel.READ and queue.device and sectors * SECTOR_BYTES <= BATCH_READ_BYTES_MAX:
+                start = number * BATCH_READ_BYTES_MAX
+                data = self._batch_data[start : start + sectors * SECTOR_BYTES]
+                with suppress(Exception):  # It happens again when the request is served alone.
+                    if self._read_now(queue.device, data, first * SECTOR_BYTES):
+                        filled.append((queue, tag, data))
+                        continue
+                self._parking.gaps.clear()
+            others.append((queue, tag))
+        if not self._batch.finish():
+            return requests
+        for queue, tag, data in filled:
+            self._reply(queue, tag, data)
+        return others + requests[BATCH_READS_MAX:]
 
     def _serve(self, queue: Queue, tag: int) -> None:
         operation, sectors, first = REQUEST.unpack_from(queue.requests, tag * REQUEST.size)

@@ -7,7 +7,6 @@ belongs to the daemon's loop, and a thread changes it only through `_in_loop`.
 import logging
 import os
 import queue
-import select
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -18,7 +17,6 @@ from pathlib import Path
 
 from agentenv import errors
 from agentenv.storage.devices import Device, Devices
-from agentenv.storage.parking import Parking
 from agentenv.storage.ublk import Queue, UblkTransport
 from agentenv.storage.ublk_host import COMMANDS_AT_ONCE_MAX, Host
 from agentenv.storage.ublk_kernel import Control, controlling
@@ -38,11 +36,11 @@ log = logging.getLogger(__name__)
 class Disks:
     """Call `advance` when `fileno` is readable."""
 
-    def __init__(self, host: Host, devices: Devices, parking: Parking, poller: select.epoll) -> None:
+    def __init__(self, host: Host, devices: Devices, new_transport: Callable[[], UblkTransport]) -> None:
         """Take over what the last daemon served, and remove all else that it left."""
         host.prepare()
         owned, bindings = host.owned(), host.bindings()
-        self.transport = UblkTransport(parking, poller)
+        self.transport = new_transport()
         self._host, self._devices = host, devices.by_node
         self._ready: dict[int, Queue] = {}  # By the engine's node, as are the next two.
         self._coming: set[int] = set()

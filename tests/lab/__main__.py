@@ -2,7 +2,7 @@
 
 `python` there is this Python. The checkout is shared both ways, but for `.cache`, which is on the lab's own disk and is
 kept between runs. Variables named AENV_TEST_* are passed in, and a path in one is shown read-only.
-LAB_CPUS and LAB_MEMORY_MIB size it.
+CONTRIBUTING.md has more.
 """
 
 import argparse
@@ -17,34 +17,32 @@ import time
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 
-from agentenv.config import MachineConfig
-from agentenv.files import opened, remove
-from agentenv.vmm import base_image
-from agentenv.vmm.stock_disk import disk_layer
+from agentenv.files import opened
 from tests import bare_vm, prepared
 from tests.downloads import download_all
 from tests.lab import machine
 from tests.lab.machine import STATE
 from tests.lab.messages import PORTS
+from tests.lab.suites import SUITES
 from tests.prepared import CACHE, DEPS, ROOT, building
 
 KEEP_SECONDS = 1800
 BOOT_SECONDS_MAX = 300
+TEST_SECONDS_MAX = 1800
 # A snapshot fits only the accelerator that made it, so the lab makes its own stores.
-_NOT_SHOWN = ("lab", "deps", "store-*", "home-*", "tmp*", "*.tmp", "*.lock", "*.log")
+_NOT_SHOWN = ("lab", "deps", "kits", "store-*", "home-*", "tmp*", "*.tmp", "*.lock", "*.log")
 
 
 def prepare():
     """Do out here all that would be slow in there. Returns what the lab's `.cache` should link to."""
     download_all()
     machine.download()
-    prepared.kit_path()
     prepared.base_disk(bare_vm.MACHINE.disk_mib)
-    disk_layer(base_image.base_tree(DEPS), MachineConfig().disk_size_mib)
+    machine.often_linked()
     for package in ("agentenv", "tests", "benches"):
         compileall.compile_dir(ROOT / package, quiet=2)
     shown = [path for path in CACHE.iterdir() if not any(fnmatch(path.name, pattern) for pattern in _NOT_SHOWN)]
-    shown += [path for path in DEPS.iterdir() if path.suffix != ".tmp"]
+    shown += [path for kept in (DEPS, CACHE / "kits") for path in kept.iterdir() if path.suffix != ".tmp"]
     return {str(path.relative_to(CACHE)): str(path.resolve()) for path in shown}
 
 
@@ -102,7 +100,7 @@ def run(command, links, linger_secs):
     env = {"PATH": path, "HOME": "/root", "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", "IN_LAB": "1"}
     # Loading every installed plugin would take pytest most of a minute.
     env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "pytest_trio.plugin,pytest_timeout"}
-    env |= machine.passed_variables()
+    env |= {"PYTEST_TIMEOUT": str(TEST_SECONDS_MAX)} | machine.passed_variables()
     request = {"command": command, "env": env, "links": links, "linger_secs": linger_secs}
     with free_port() as port, port.makefile("rb") as lines, suppress(ConnectionError, TimeoutError):
         port.settimeout(BOOT_SECONDS_MAX)
@@ -126,8 +124,11 @@ def main():
     parser.add_argument("--keep", action="store_true", help=f"leave it up until idle for {KEEP_SECONDS} seconds")
     parser.add_argument("--down", action="store_true", help="stop a lab that was kept")
     parser.add_argument("--reset", action="store_true", help="stop it and empty its disk")
+    parser.add_argument("--suite", choices=SUITES, help="run these tests as the command")
     parser.add_argument("command", nargs=argparse.REMAINDER)
     options = parser.parse_args()
+    if options.suite:
+        options.command = ["python", "-m", "pytest", "--durations=5", *SUITES[options.suite], *options.command]
     if os.geteuid() != 0:
         parser.error("the lab needs root")
     if not (options.command or options.down or options.reset):
@@ -137,7 +138,7 @@ def main():
         run(["true"], {}, 0)
         wait_until_down()
     if options.reset:
-        remove(STATE / "disk")
+        machine.remove_disks()
     if not options.command:
         return 0
     links = prepare()

@@ -6,13 +6,16 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from agentenv import linux
+from agentenv.config import MachineConfig
 from agentenv.files import creating, link_or_copy
-from agentenv.vmm import debian, kit
+from agentenv.vmm import base_image, debian, kit
+from agentenv.vmm.stock_disk import disk_layer
 from tests.lab.messages import CHECKOUT_TAG, OUTSIDE, PORTS, SYSTEM_TAG
-from tests.prepared import CACHE, DEPS, ROOT, building
+from tests.prepared import CACHE, DEPS, ROOT, building, kit_path
 
 STATE = CACHE / "lab"
 CPUS = int(os.environ.get("LAB_CPUS", "2"))
@@ -45,11 +48,30 @@ def _modules(kernel):
     return tree
 
 
+def often_linked():
+    """The kit and the base template's disk, which every store and home links to."""
+    return kit_path(), disk_layer(base_image.base_tree(DEPS), MachineConfig().disk_size_mib)
+
+
+def remove_disks():
+    for disk in STATE.glob("disk*"):
+        disk.unlink()
+
+
 def _disk():
-    disk = STATE / "disk"
+    """It starts with what the lab would be slow to copy. So a new kit, which outdates its stores, gets a new disk."""
+    built, layer = often_linked()
+    disk = STATE / f"disk-{built.name}"
     if not disk.exists():
-        with creating(disk) as scratch:
-            debian.run("mke2fs", "-q", "-t", "ext4", "-E", "assume_storage_prezeroed=1", scratch, f"{DISK_GIB}g")
+        remove_disks()
+        with creating(disk) as scratch, tempfile.TemporaryDirectory(dir=STATE) as tree:
+            shutil.copytree(built, Path(tree, "cache/kits", built.name), symlinks=True, copy_function=link_or_copy)
+            Path(tree, "cache/deps").mkdir()
+            link_or_copy(layer, Path(tree, "cache/deps", layer.name))
+            os.chmod(tree, 0o755)
+            debian.run(
+                "mke2fs", "-q", "-t", "ext4", "-E", "assume_storage_prezeroed=1", "-d", tree, scratch, f"{DISK_GIB}g"
+            )
     return disk
 
 
@@ -94,13 +116,14 @@ def _serve(tag, directory, *options):
 
 def main():
     vmm, kernel, _ = (tree.resolve() for tree in kit.download(DEPS))
-    wanted = ["/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64", sys.base_prefix, sys.prefix, ROOT, DEPS]
+    kernel = Path(os.environ.get("LAB_KERNEL", kernel)).resolve()
+    wanted = ["/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64", sys.base_prefix, sys.prefix, ROOT, DEPS, kernel]
     wanted += [path if os.path.isdir(path) else os.path.dirname(path) for path in passed_variables().values()]
     shares = sorted({os.path.realpath(path) for path in wanted if os.path.isdir(path)})
     linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWNET)
     linux.mount("none", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
     os.chdir(STATE)  # A socket's whole path may be too long.
-    (image,) = kernel.glob("boot/vmlinuz-*")
+    image, *_ = *kernel.glob("boot/vmlinuz-*"), *kernel.glob("usr/lib/modules/*/vmlinuz")
     command = [
         *debian.program(vmm, kit.QEMU), "-L", vmm / "usr/share/qemu", "-L", vmm / "usr/share/seabios",
         "-M", "q35,memory-backend=m", "-object", f"memory-backend-memfd,id=m,size={MEMORY_MIB}M,share=on",

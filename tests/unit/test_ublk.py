@@ -1,9 +1,11 @@
 """What only the ublk transport has. `test_storage_daemon.py` holds what it shares with FUSE."""
 
+import errno
 import mmap
 import os
 import stat
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -113,6 +115,29 @@ def test_memory_is_read_once_for_all_who_map_it(node):
 
 
 @needs_ublk
+def test_many_reads_at_once_each_get_their_own_data_or_error(node):
+    def read_together(fd, blocks):
+        """The daemon finds them all waiting, and so reads them as one batch."""
+        daemon.suspend()
+        try:
+            reads = [threads.submit(os.pread, fd, 4096, block * 4096) for block in blocks]
+            eventually(lambda: int((in_sysfs(fd) / "inflight").read_text().split()[0]) == len(blocks))
+        finally:
+            daemon.resume()
+        return [read.exception().errno if read.exception() else read.result() for read in reads]
+
+    layer, daemon = node.layer_of(content := new_content(MIB)), psutil.Process(node.daemon_pid())
+    blocks = range(0, 256, 8)
+    expected = [content[block * 4096 :][:4096] for block in blocks]
+    with node.device(layer) as (_, fd), ThreadPoolExecutor(len(blocks)) as threads:
+        os.pwrite(fd, b"w" * 512, 512)
+        expected[0] = content[:512] + b"w" * 512 + content[1024:4096]
+        assert read_together(fd, blocks) == expected
+        os.truncate(layer, MIB // 2)
+        assert read_together(fd, blocks) == expected[:16] + [errno.EIO] * 16
+
+
+@needs_ublk
 def test_a_file_can_be_had_beside_block_devices(node):
     layer = node.layer_of(content := new_content(MIB))
     node.create("file", MIB, [layer.name], writable=False, as_file=True)
@@ -137,7 +162,7 @@ def test_devices_outlive_all_processes_and_a_stop_removes_its_own_only(node, tmp
             kill_keeper_and_daemon(other)
             Node(tmp_path).stop()  # As `uninstall` does.
             with pytest.raises(OSError):
-                os.pread(theirs.fileno(), 512, 0)
+                os.pwrite(theirs.fileno(), b"c" * 512, 0)
             assert os.pread(ours, 512, 0) == b"a" * 512
         eventually(lambda: not ublk_traces(tmp_path))
     finally:
