@@ -75,8 +75,10 @@ def _stored() -> Iterator[Credentials]:
         yield saved
     try:
         key_file = _home() / "secrets/api-key"
+        if _home().exists() and not (_home() / "server.json").exists():  # Until then its address would be a guess.
+            raise Failure("this host's server has not finished its first start, which takes a few minutes")
         yield checked(local_url(), read_text(key_file), str(key_file))
-    except FileNotFoundError:
+    except FileNotFoundError:  # There is no server, or it was given its key.
         pass
     except PermissionError:
         remedy = "use sudo, or save the key with `sudo aenv auth --export | aenv auth`"

@@ -124,7 +124,8 @@ class Process:
             self._feed("SendInput", input={"pty" if self._has_terminal else "stdin": chunk})
 
     def close_input(self) -> None:
-        self._feed("CloseStdin")
+        with closing(self._writing):
+            self._feed("CloseStdin")
 
     def resize(self, terminal: tuple[int, int]) -> None:
         self._tell("Update", pty=_pty(terminal))
@@ -138,9 +139,9 @@ class Process:
             time.sleep(RETRY_SECONDS)
 
     def close(self) -> None:
+        """The connection for input is left to the thread that may still be using it."""
         self._messages.close()
         self._reading.close()
-        self._writing.close()
 
     def _feed(self, method: str, **request: object) -> None:
         """Waits for a server that is away, but never repeats what may have arrived."""

@@ -56,6 +56,15 @@ def test_a_key_for_e2bs_cloud_is_not_sent_to_the_saved_server(monkeypatch):
     assert credentials.find()[:2] == ("http://host:1", "ours")
 
 
+def test_the_hosts_key_goes_only_to_the_address_that_its_server_noted(tmp_path):
+    (tmp_path / "secrets").mkdir()
+    (tmp_path / "secrets/api-key").write_text("key\n")
+    with pytest.raises(Failure, match="first start"):
+        credentials.find()
+    (tmp_path / "server.json").write_text('{"version": 1, "api_addr": "[::]:9"}')
+    assert credentials.find()[:2] == ("http://[::1]:9", "key")
+
+
 def test_an_ambiguous_prefix_chooses_nothing():
     assert only_match("ab", ["abc", "b"], "sandbox", "ls") == "abc"
     for prefix, complaint in (("a", r"more than one sandbox \(abc, ax\)"), ("", "no sandbox")):
@@ -90,8 +99,9 @@ def test_columns_line_up_past_wide_characters():
 def test_a_tree_indents_only_where_it_branches():
     parents = {1: 0, 2: 1, 3: 2, 4: 2, 5: 3, 6: 4}
     nodes = [{"id": each, "up": parent} for each, parent in parents.items()]
-    lines = [f"{margin}{node['id']}" for margin, node in drawn(nodes, "id", "up")]
+    lines = [f"{margin}{node['id']}" for margin, node in drawn(nodes, "id", "up", flat_chains=True)]
     assert lines == ["1", "2", "├─ 3", "│  5", "└─ 4", "   6"]
+    assert [margin for margin, _ in drawn(nodes[:2], "id", "up", flat_chains=False)] == ["", "└─ "]
 
 
 def test_starting_imports_nothing_slow():

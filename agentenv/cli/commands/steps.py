@@ -78,7 +78,7 @@ def tree(api: Api, sandbox: str, form: display.Form) -> None:
             "STATE": lambda row: row[1]["state"],
             "CREATED": lambda row: display.when(row[1]["createdAt"]),
         }
-        display.show(form, list(drawn(found["sandboxes"], "sandboxID", "parentID")), columns)
+        display.show(form, list(drawn(found["sandboxes"], "sandboxID", "parentID", flat_chains=False)), columns)
 
 
 def _show_steps(steps: list[Json], live: list[Json]) -> None:
@@ -98,18 +98,18 @@ def _show_steps(steps: list[Json], live: list[Json]) -> None:
         "TAKEN": lambda row: display.when(row[1]["createdAt"]),
         "HERE NOW": lambda row: ",".join(each["sandboxID"] for each in live if each["head"] == row[1]["step"]),
     }
-    display.show("table", list(drawn(steps, "step", "parent")), columns)
+    display.show("table", list(drawn(steps, "step", "parent", flat_chains=True)), columns)
 
 
-def drawn(nodes: list[Json], name: str, parent: str) -> Iterator[tuple[str, Json]]:
-    """Each node with the lines that lead to it. An only child stays in its parent's column, so a chain is flat."""
+def drawn(nodes: list[Json], name: str, parent: str, *, flat_chains: bool) -> Iterator[tuple[str, Json]]:
+    """Each node with the lines that lead to it. With `flat_chains`, an only child stays in its parent's column."""
     known, children = {each[name] for each in nodes}, defaultdict(list)
     for each in nodes:
         children[each[parent] if each[parent] in known else None].append(each)
 
     def below(key: object, margin: str) -> list[tuple[str, str, Json]]:
         its = children[key]
-        if len(its) < 2:
+        if len(its) < (2 if flat_chains or key is None else 1):
             return [(margin, margin, each) for each in its]
         others = [(f"{margin}├─ ", f"{margin}│  ", each) for each in reversed(its[:-1])]
         return [(f"{margin}└─ ", f"{margin}   ", its[-1]), *others]

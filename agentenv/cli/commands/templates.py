@@ -16,6 +16,7 @@ from agentenv.cli.failures import INTERRUPTED, Failure, Refused
 from agentenv.cli.text_files import read_text
 
 POLL_SECONDS = 0.2
+PREFIX_LENGTH_MIN = 4  # A shorter word is more likely a mistaken name.
 
 COLUMNS: display.Columns = {
     "TEMPLATE ID": lambda each: each["templateID"],
@@ -53,7 +54,7 @@ def with_reference(api: Api, reference: str, use: Callable[[str], Json]) -> Json
             raise
         ids = [each["templateID"] for each in _templates(api)]
         ids += [each["snapshotID"].partition(":")[0] for each in api.pages("/snapshots") if not each["names"]]
-        if not any(each.startswith(reference) for each in ids):
+        if len(reference) < PREFIX_LENGTH_MIN or not any(each.startswith(reference) for each in ids):
             raise Failure(f"{refusal}; see `aenv template ls`, or for an image `aenv pull`") from None
     return use(only_match(reference, ids, "template", "aenv template ls"))
 
