@@ -2,20 +2,21 @@
 
 import signal
 from collections import defaultdict
-from functools import partial
+from contextlib import AsyncExitStack
 
 import msgspec
 import trio
 
 from agentenv.actors.node import Node
 from agentenv.actors.step_trees import snapshot_of
+from agentenv.actors.team_turns import TeamTurns
 from agentenv.errors import Invalid, Silent
 from agentenv.guest import wire
 from agentenv.tasks import within
 from agentenv.vmm import commands
 from agentenv.vmm.channel import Channel, GuestError
 
-AT_ONCE = 8  # For each team, whose quota does not count these forks. More wait their turn.
+AT_ONCE = 8  # For each team.
 SPARE_SECONDS = 120  # For writing the files, beyond the command's own time.
 
 
@@ -35,7 +36,7 @@ class Verdict(msgspec.Struct, frozen=True):
 class Grader:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._turns: dict[str, trio.CapacityLimiter] = defaultdict(partial(trio.CapacityLimiter, AT_ONCE))
+        self._turns = TeamTurns("gradings", AT_ONCE)
 
     async def grade(self, sandbox_id: str, number: int | None, test: Test) -> Verdict:
         """Of that step, or of the present."""
@@ -43,16 +44,16 @@ class Grader:
         with node.layers.lease() as lease:
             step = await node.steps.state(sandbox_id, number, lease)
             sandbox = node.records.find(sandbox_id)
-            async with (
-                self._turns[sandbox.settings.team],
-                node.scratch_sandbox(snapshot_of(step, sandbox), "grading", seconds) as fork,
-            ):
-                with within(seconds, lambda: Silent("the fork that grades has stopped answering")):
-                    try:
-                        with node.activity.using(fork):
-                            return await _run(await node.open_guest(fork), test)
-                    except GuestError as error:
-                        raise Invalid(f"cannot run the test: {error}") from None
+            async with self._turns.turn(sandbox.settings.team), AsyncExitStack() as held:
+                with trio.CancelScope(shield=True):  # A client that hangs up now must not leave the fork behind.
+                    scratch = node.scratch_sandbox(snapshot_of(step, sandbox), "grading", seconds)
+                    fork = await held.enter_async_context(scratch)
+                held.enter_context(node.activity.using(fork))
+                try:
+                    with within(seconds, lambda: Silent("the fork that grades has stopped answering")):
+                        return await _run(await node.open_guest(fork), test)
+                except GuestError as error:
+                    raise Invalid(f"cannot run the test: {error}") from None
 
 
 async def _run(guest: Channel, test: Test) -> Verdict:

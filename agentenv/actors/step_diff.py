@@ -17,6 +17,7 @@ import trio
 
 from agentenv.actors.node import Node
 from agentenv.actors.step_trees import Step, snapshot_of
+from agentenv.actors.team_turns import TeamTurns
 from agentenv.errors import AgentEnvError, Conflict, Silent, TooLarge
 from agentenv.guest import wire
 from agentenv.model import Snapshot
@@ -24,10 +25,10 @@ from agentenv.net.policy import Policy
 from agentenv.tasks import gather, in_thread, ungrouped, within
 from agentenv.vmm.channel import Channel, GuestError
 
-AT_ONCE = 2  # Each takes two VMs.
+AT_ONCE = 2  # For each team. Each takes two VMs.
 SECONDS_MAX = 300
-FILES_MAX = 1_000_000
-NAME_BYTES_MAX = 256 << 20  # Of all paths and link targets in one step.
+FILES_MAX = 500_000
+NAME_BYTES_MAX = 128 << 20  # Of all paths and link targets in one step.
 CHANGES_MAX = 10_000
 COMPARED_BYTES_MAX = 16 << 20  # A larger file counts as modified if it has been written to.
 PATCHED_BYTES_MAX = 1 << 20
@@ -53,7 +54,7 @@ class Diff(msgspec.Struct, frozen=True):
 class Differ:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._turns = trio.CapacityLimiter(AT_ONCE)
+        self._turns = TeamTurns("diffs", AT_ONCE)
 
     async def diff(self, sandbox_id: str, before: int | None, after: int | None, path: str, *, patches: bool) -> Diff:
         """By default `after` is the present, and `before` is the step that it comes from."""
@@ -67,7 +68,7 @@ class Differ:
             old = await node.steps.state(sandbox_id, before, old_lease)
             sandbox = node.records.find(sandbox_id)
             async with (
-                self._turns,
+                self._turns.turn(sandbox.settings.team),
                 self._frozen_guest(snapshot_of(old, sandbox)) as old_guest,
                 self._frozen_guest(snapshot_of(new, sandbox)) as new_guest,
             ):

@@ -217,19 +217,20 @@ class Trees:
             self._heads = {sandbox_id: head for sandbox_id, head in self._heads.items() if head in self._table}
 
     def _needed(self, steps: list[Step], living: list[Sandbox]) -> set[str]:
-        """A sandbox needs its head, and of the steps that it took or was forked from, the lasting and the newest."""
+        """A sandbox needs its head, and of the steps that it took or comes from, the lasting and the newest."""
         taken = defaultdict(list)
-        for step in reversed(steps):
+        for step in steps:
             taken[step.sandbox_id].append(step)
         needed = {head.id for head in map(self.head, living) if head}
         for sandbox in living:
             room = KEPT_DEFAULT
             with suppress(Invalid):
                 room = steps_kept(sandbox.settings.metadata) or room
-            inherited = self.ancestry(self.get(sandbox.origin.step) if sandbox.origin else None)
-            for step in itertools.chain(taken[sandbox.id], inherited):
+            forked_from = self.get(sandbox.origin.step) if sandbox.origin else None
+            line = itertools.chain(taken[sandbox.id], self.ancestry(forked_from), self.ancestry(self.head(sandbox)))
+            for _, step in sorted({each.number: each for each in line if each.snapshot}.items(), reverse=True):
                 lasts = step.kind in ("start", "manual")
-                if step.snapshot and (lasts or room):
+                if lasts or room:
                     needed.add(step.id)
                     room -= not lasts
         return needed

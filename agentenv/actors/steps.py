@@ -103,6 +103,9 @@ class Steps:
 
     # What traffic and the node report
 
+    def is_automatic(self, sandbox_id: str) -> bool:
+        return self._backlog(sandbox_id) is not None
+
     def note_command(self, sandbox_id: str, pid: int, text: str | None, exit_code: int | None) -> None:
         """Comes before its client hears of its end. The text is None if that client only follows it."""
         if not (backlog := self._backlog(sandbox_id)):
@@ -157,9 +160,7 @@ class Steps:
             step = self.trees.find(sandbox, number)
             lease.hold(snapshot_of(step, sandbox).layers)
             return step
-        self._check_room()
-        captured = await self._sandbox(sandbox_id).ask(Capture(lease, clones=0))
-        return self._new_step(sandbox, "manual", captured.snapshot)
+        return self._new_step(sandbox, "manual", await self._capture(sandbox_id, lease))
 
     async def branch(self, sandbox_id: str, number: int | None, clones: int, pins: Pins, lease: Lease) -> Sandbox:
         """The record for forks to copy, with their snapshot and origin. `lease` holds the layers."""
@@ -243,7 +244,8 @@ class Steps:
         """If it fails, the commands are listed in the next step."""
         wanted = backlog.wanted
         try:
-            await self._take(self._records.find(sandbox_id), backlog, "command" if backlog.commands else "start")
+            taker = self._records.find(sandbox_id)
+            await self._take(taker, backlog, "command" if backlog.commands or self.trees.head(taker) else "start")
         except AgentEnvError as error:
             if sandbox := self._records.sandboxes.get(sandbox_id):
                 backlog.is_postponed = sandbox.state == "paused"
@@ -263,8 +265,7 @@ class Steps:
         with self._layers.lease(snapshot.layers) as lease:
             # No request has touched it yet, so what it started from will do, unless it then booted or mounted.
             if not (kind == "start" and snapshot.memory and snapshot.mounted is None):
-                self._check_room()
-                snapshot = (await self._sandbox(sandbox.id).ask(Capture(lease, clones=clones))).snapshot
+                snapshot = await self._capture(sandbox.id, lease, clones)
             backlog.mark_tried(wanted)  # Requests need not wait for the disk.
             step = replace(self._new_step(sandbox, kind, snapshot), label=label, commands=commands)
             await self._layers.sync(snapshot.layers)
@@ -273,6 +274,17 @@ class Steps:
         del backlog.commands[: len(commands)]
         backlog.is_postponed = False
         return step
+
+    async def _capture(self, sandbox_id: str, lease: Lease, clones: int = 0) -> Snapshot:
+        self._check_room()
+        try:
+            return (await self._sandbox(sandbox_id).ask(Capture(lease, clones=clones))).snapshot
+        except Conflict:
+            sandbox = self._records.find(sandbox_id)
+            if clones or sandbox.state != "paused" or not sandbox.snapshot.memory:
+                raise
+            lease.hold(sandbox.snapshot.layers)  # Its pause is exactly its state.
+            return sandbox.snapshot
 
     def _check_manual_count(self, sandbox: Sandbox) -> None:
         steps = self.trees.steps(sandbox.root)

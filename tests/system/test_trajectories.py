@@ -1,12 +1,16 @@
 """Trajectory trees, through the stock client and the helper."""
 
 import asyncio
+import json
+import sqlite3
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import UTC, datetime
 
+import httpx
 import pytest
 from e2b import AsyncSandbox, CommandExitException, NotFoundException, Sandbox, SandboxException
 
@@ -53,6 +57,12 @@ def sh(sandbox, command):
 
 def restorable(trajectory):
     return [number for number, step in trajectory.tree().steps.items() if step.restorable]
+
+
+def has_grading_fork(server):
+    with closing(sqlite3.connect(f"file:{server.home}/records.db?mode=ro", uri=True)) as database:
+        records = [json.loads(record) for (record,) in database.execute("SELECT record FROM sandboxes")]
+    return any(each["settings"]["template_id"] == "grading" and not each["ending"] for each in records)
 
 
 def test_each_command_is_a_step_that_holds_nothing_of_the_next(team):
@@ -137,11 +147,13 @@ def test_forks_share_one_tree_and_keep_what_they_come_from(team):
 
     Trajectory(early).rollback(5)
     assert sandbox.files.read("file") == early.files.read("file") == "two\n"
-    Trajectory(early).rollback(4)
+    sh(early, "true")
     late.kill()
     sandbox.kill()
-    eventually(lambda: restorable(Trajectory(early)) == [0, 1, 4])
-    assert list(Trajectory(early).tree().steps) == list(steps)
+    assert restorable(Trajectory(early)) == [0, 1, 2, 3, 4, 5, 6]
+    Trajectory(early).rollback(4)
+    assert restorable(Trajectory(early)) == [0, 1, 4, 6]
+    assert len(Trajectory(early).tree().steps) == 7
     assert [(each["state"], each["forkedAtStep"]) for each in team.get("/sandbox-trees").json()] == [
         ("ended", None),
         ("running", 1),
@@ -165,6 +177,7 @@ def test_a_sandbox_without_the_metadata_has_a_fork_tree_and_manual_checkpoints(t
     step = trajectory.checkpoint("before the edit")
     sh(sandbox, "echo two > file")
     sandbox.pause()
+    assert trajectory.grade("cat file").stdout == "two\n"
     assert trajectory.rollback() == step
     assert (step.label, sh(sandbox, "cat file")) == ("before the edit", "one")
     trajectory.delete(step)
@@ -227,7 +240,7 @@ def test_a_diff_names_what_changed_between_any_two_steps(team):
     assert [each.path for each in trajectory.diff().changes] == ["/etc/unsaved"]
 
 
-def test_grading_leaves_no_trace(team):
+def test_grading_leaves_no_trace(server, team):
     sandbox, trajectory = started(envs={"KEPT": "yes"})
     sh(sandbox, "echo 41 > answer")
     sandbox.files.write("answer", "42\n")
@@ -238,6 +251,9 @@ def test_grading_leaves_no_trace(team):
     assert trajectory.grade("sleep 1000", timeout=0.2).timed_out
     with pytest.raises(SandboxException, match="cwd '/missing' does not exist"):
         trajectory.grade("true", cwd="/missing")
+    with pytest.raises(httpx.TimeoutException):
+        team.post(f"/sandboxes/{sandbox.sandbox_id}/grade", json={"command": "sleep 1000", "timeout": 1000}, timeout=1)
+    eventually(lambda: not has_grading_fork(server))
     assert list(trajectory.tree().steps) == [0, 1]
     assert len(team.get("/v2/sandboxes").json()) == len(team.get("/sandbox-trees").json()) == 1
     assert sh(sandbox, "ls") == "answer"
@@ -305,6 +321,22 @@ def test_the_async_helper_does_the_same(team):
         assert not (await trajectory.tree()).head.restorable
 
     asyncio.run(tour())
+
+
+def test_the_example_finds_all_three_repairs(team):
+    printed = subprocess.check_output([sys.executable, "-m", "examples.tree_search"], cwd=ROOT, text=True)
+    assert "passes 4 of 4 tests" in printed
+    assert [line[1:].strip() for line in printed.splitlines() if line.startswith("+ ")] == [
+        "space_left = width - cur_len",
+        "if cur_len + l <= width:",
+        "return w.fill(' '.join(text.strip().split()))",
+    ]
+    assert team.get("/v2/sandboxes").json() == []
+
+
+def test_the_first_example_of_the_manual_runs(team, capsys):
+    exec((ROOT / "docs/trajectories.md").read_text().split("```")[1].removeprefix("python"), {})
+    assert "-42" in capsys.readouterr().out
 
 
 def test_the_helper_imports_nothing_of_the_server():

@@ -26,11 +26,11 @@ class Guest:
         sandbox = self._node.records.sandboxes.get(self.sandbox_id)
         return sandbox is not None and sandbox.state == "running"
 
-    def was_rolled_back(self) -> bool:
-        return self._rollbacks_now() != self.rollbacks
+    def takes_checkpoints(self) -> bool:
+        return self._node.steps.is_automatic(self.sandbox_id)
 
     def note_command(self, pid: int, text: str | None, exit_code: int | None) -> None:
-        if not self.was_rolled_back():
+        if self._rollbacks_now() == self.rollbacks:
             self._node.steps.note_command(self.sandbox_id, pid, text, exit_code)
 
     async def open(self) -> None:
