@@ -1,8 +1,10 @@
-"""A snapshot after a large write, a first start from S3, and a sandbox that is paused again and again."""
+"""A snapshot after a large write, first starts from S3, and a sandbox that is paused again and again."""
 
 import statistics
+import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from e2b import Sandbox
@@ -11,13 +13,18 @@ from agentenv.storage import cache
 from agentenv.storage.repository import Address
 from benches.timing import Samples
 from tests.prepared import CACHE
+from tests.remote_layers import running_front
 from tests.running_server import eventually, running_server
 from tests.s3 import running_s3
-from tests.shared_repository import at, node, on_s3, seeded_bucket
+from tests.shared_repository import at, empty_caches, node, on_s3, peers, seeded_bucket
 
 LARGE_ROUNDS_MAX = 3  # For the cases that move gigabytes in each round.
 LONG_SECONDS = 3600
 PIECE_MIB = 8
+FROZEN_SECONDS = 1
+S3_LATENCY_SECONDS = 0.02  # Added where that is said. On loopback a miss costs next to nothing.
+SIZES_TAKEN = 5
+WORK = "dd if=large iflag=direct bs=128K count=64 skip=64 status=none | cksum; git --version; python3 -c 'import json'"
 
 # The agent sets the clock at each thaw, so the longest step of it is how long the guest stood still.
 WATCH = """python3 -c '
@@ -32,13 +39,20 @@ os.remove("/dev/shm/stop")
 print(longest * 1000)'"""
 
 
+def progress(text):
+    print(time.strftime("%H:%M:%S"), text, file=sys.stderr, flush=True)
+
+
 def write(sandbox, mib):
     """Past the guest's page cache, so that it is the disk that changes and not the memory. It does not compress."""
-    script = f"""
-        test -e /dev/shm/piece || head -c {PIECE_MIB}M /dev/urandom > /dev/shm/piece
-        for n in $(seq 0 {mib // PIECE_MIB - 1}); do
-            dd if=/dev/shm/piece of=large bs={PIECE_MIB}M seek=$n oflag=direct conv=notrunc status=none
-        done; sync"""
+    script = f"""python3 -c '
+import mmap, os
+piece = mmap.mmap(-1, {PIECE_MIB << 20})
+piece.write(os.urandom(len(piece)))
+file = os.open("large", os.O_WRONLY | os.O_CREAT | os.O_DIRECT, 0o644)
+for _ in range({mib // PIECE_MIB}):
+    assert os.write(file, piece) == len(piece)
+os.fsync(file)'"""
     sandbox.commands.run(script, timeout=LONG_SECONDS)
 
 
@@ -63,6 +77,7 @@ def after_writing(rounds, mib):
         write(sandbox, PIECE_MIB)
         stop_ms(server, sandbox)
         for _ in range(rounds):
+            progress(f"writing {mib} MiB")
             idle.append(stop_ms(server, sandbox))
             write(sandbox, mib)
             written.append(stop_ms(server, sandbox))
@@ -75,23 +90,53 @@ def after_writing(rounds, mib):
 
 
 def from_s3(rounds, mib):
-    samples, fetched = Samples(), []
-    with running_s3() as s3:
+    with running_s3() as s3, running_front(s3.endpoint.removeprefix("http://")) as front:
+        progress("seeding the bucket")
         repository = seeded_bucket(s3)
-        with node(on_s3(s3)) as maker:
-            source = Sandbox.create(timeout=LONG_SECONDS, **at(maker))
-            write(source, mib)
-            snapshot(maker, source, "large")
-            layers = maker.record(source).snapshot.layers
-        addresses = [repository.read(f"addresses/{layer}.json", Address) for layer in layers]
+        with node(on_s3(s3, "prefetch_record_secs = 0")) as maker:
+            progress(f"making a template of {mib} MiB")
+            with Sandbox.create(timeout=LONG_SECONDS, **at(maker)) as source:
+                write(source, mib)
+                progress("uploading it")
+                snapshot(maker, source, "large")
+                taken = maker.record(source).snapshot
+        return (
+            against_download(s3, repository, taken, rounds, mib)
+            | with_prefetch(s3, repository, front, taken, rounds)
+            | with_peers(s3, front)
+        )
+
+
+def first_result(server, command):
+    """When it came."""
+    with Sandbox.create("large", request_timeout=LONG_SECONDS, **at(server)) as sandbox:
+        sandbox.commands.run(command, timeout=LONG_SECONDS)
+        return time.perf_counter()
+
+
+def forget_layers(server):
+    empty_caches(server)
+    for descriptor in list(server.home.glob("layers/*")):
+        descriptor.unlink()
+
+
+def cold_start_ms(server, command):
+    forget_layers(server)
+    began = time.perf_counter()
+    return (first_result(server, command) - began) * 1000
+
+
+def against_download(s3, repository, taken, rounds, mib):
+    samples, fetched = Samples(), []
+    addresses = [repository.read(f"addresses/{layer}.json", Address) for layer in taken.layers]
+    with node(on_s3(s3, "prefetch_record_secs = 0")) as empty:
         for _ in range(rounds):
+            progress("downloading it, and starting it without")
             with tempfile.TemporaryDirectory(dir=CACHE) as directory, samples.timing("download"):
                 for each in addresses:
                     repository.objects.download(f"blobs/{each.name}", Path(directory, each.name))
-            with node(on_s3(s3)) as empty:
-                with samples.timing("lazy"):
-                    assert Sandbox.create("large", **at(empty)).commands.run("echo done").stdout == "done\n"
-                fetched.append(bytes_in(cache.directory_of(empty.home)) + bytes_in(empty.home / "layers"))
+            samples["lazy"].append(cold_start_ms(empty, "echo done"))
+            fetched.append(bytes_in(cache.directory_of(empty.home)) + bytes_in(empty.home / "layers"))
     lazy_ms, download_ms = (statistics.median(samples[each]) for each in ("lazy", "download"))
     share = 100 * statistics.median(fetched) / sum(each.size for each in addresses)
     return {
@@ -102,13 +147,48 @@ def from_s3(rounds, mib):
     }
 
 
+def with_prefetch(s3, repository, front, taken, rounds):
+    progress("starting it with and without a trace")
+    samples, trace = Samples(), f"traces/{taken.id}.json"
+    front.intercept = lambda _: time.sleep(S3_LATENCY_SECONDS)
+    with node(on_s3(s3, front=front)) as server:
+        for _ in range(rounds):
+            samples["without"].append(cold_start_ms(server, WORK))
+            eventually(lambda: repository.objects.exists(trace))
+            samples["with"].append(cold_start_ms(server, WORK))
+            repository.objects.delete(trace)
+    front.intercept = lambda _: None
+    case = f"a first job from S3 that is {S3_LATENCY_SECONDS * 1000:.0f} ms away"
+    return {f"{case}, {name} prefetch, ms": statistics.median(each) for name, each in samples.items()}
+
+
+def with_peers(s3, front):
+    def read_mib(servers):
+        for each in fleet:
+            forget_layers(each)
+        front.blob_reads.clear()
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(lambda each: first_result(each, WORK), servers))
+        return front.blob_bytes() / 2**20
+
+    progress("starting it on three peers")
+    with peers(on_s3(s3, "prefetch_record_secs = 0", front), 3) as fleet:
+        one, three = read_mib(fleet[:1]), read_mib(fleet)
+    return {
+        "read from S3 when one of three peers starts it, MiB": one,
+        "read from S3 when all three start it at once, MiB": three,
+        "three peers, times one (target: about 1)": three / one,
+    }
+
+
 def bytes_in(directory):
     return sum(path.stat().st_blocks * 512 for path in directory.glob("*"))
 
 
 def after_pauses(rounds, pauses):
+    """Every pause is captured and synced. Only the resumes that are timed wait until the frozen VM is gone."""
     samples, sizes = Samples(), {}
-    with running_server("[orchestrator]\nfrozen_secs = 0\n") as server:
+    with running_server(f"[orchestrator]\nfrozen_secs = {FROZEN_SECONDS}\n") as server:
         server.wait_for_pools()
         before = bytes_in(server.home / "layers")
         sandbox = Sandbox.create(timeout=LONG_SECONDS)
@@ -122,9 +202,11 @@ def after_pauses(rounds, pauses):
                     sandbox.commands.run("true")
             else:
                 sandbox.connect(timeout=LONG_SECONDS)
-            if number + 1 in (pauses // 10, pauses):
+            if (number + 1) % (pauses // SIZES_TAKEN) == 0:
                 time.sleep(1)  # For the sweeper.
-                sizes[f"layers after {number + 1} pauses, MiB"] = (bytes_in(server.home / "layers") - before) / 2**20
+                size_mib = (bytes_in(server.home / "layers") - before) / 2**20
+                sizes[f"layers after {number + 1} pauses, MiB"] = size_mib
+                progress(f"{number + 1} pauses: {size_mib:.0f} MiB")
     first_ms, last_ms = (statistics.median(samples[each]) for each in ("first", "last"))
     return sizes | {
         "resume and a command after the first pauses, ms": first_ms,
