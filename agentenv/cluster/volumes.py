@@ -10,7 +10,7 @@ from agentenv.actors.volumes import Volume, Volumes
 from agentenv.errors import AgentEnvError, NotFound
 from agentenv.model import new_id
 from agentenv.volumes import nfs, rpc
-from agentenv.volumes.gateway import _MOUNT, _MOUNT_PROGRAM, Gateway
+from agentenv.volumes.gateway import MOUNT, MOUNT_PROGRAM, Gateway
 
 PATIENCE_SECONDS = 120  # For a node that does not answer. Then the guest gets an I/O error.
 RETRY_SECONDS = 1
@@ -26,7 +26,7 @@ class ForwardingGateway(Gateway):
 
     async def answer(self, record: bytes) -> bytes:
         call, volume = rpc.parse_call(record), None
-        is_mount = (call.program, call.procedure) == (_MOUNT_PROGRAM, _MOUNT)
+        is_mount = (call.program, call.procedure) == (MOUNT_PROGRAM, MOUNT)
         with suppress(rpc.Malformed, NotFound):
             if is_mount:
                 volume = self._volumes.find(

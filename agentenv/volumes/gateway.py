@@ -19,7 +19,7 @@ CONNECTIONS_MAX = 32
 RECORD_BYTES_MAX = nfs.DATA_BYTES_MAX + 4096
 REMEMBERED_REPLIES_MAX = 256
 
-_MOUNT_PROGRAM, _MOUNT = (100005, 3), 1
+MOUNT_PROGRAM, MOUNT = (100005, 3), 1
 _PRIVILEGED_PORTS = range(1024)
 
 Using = Callable[[str], AbstractAsyncContextManager[Disk]]
@@ -50,11 +50,11 @@ class Gateway:
         call = rpc.parse_call(record)
         try:
             async with self._turn:
-                if call.program not in (nfs.PROGRAM, _MOUNT_PROGRAM):
+                if call.program not in (nfs.PROGRAM, MOUNT_PROGRAM):
                     return rpc.reply(call.xid, rpc.NO_PROGRAM)
                 if call.procedure == 0:
                     return rpc.reply(call.xid, rpc.SUCCESS)
-                if (call.program, call.procedure) == (_MOUNT_PROGRAM, _MOUNT):
+                if (call.program, call.procedure) == (MOUNT_PROGRAM, MOUNT):
                     return rpc.reply(call.xid, rpc.SUCCESS, await self._mount(call))
                 if call.program == nfs.PROGRAM and call.procedure in nfs.PROCEDURES:
                     return rpc.reply(call.xid, rpc.SUCCESS, await self._perform_once(call, record))
