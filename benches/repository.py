@@ -129,7 +129,8 @@ def cold_start_ms(server, command):
 def against_download(s3, repository, taken, rounds, mib):
     samples, fetched = Samples(), []
     addresses = [repository.read(f"addresses/{layer}.json", Address) for layer in taken.layers]
-    with node(on_s3(s3, "prefetch_record_secs = 0")) as empty:
+    trace = f"traces/{taken.id}.json"
+    with node(on_s3(s3)) as empty:
         for _ in range(rounds):
             progress("downloading it, and starting it without")
             with tempfile.TemporaryDirectory(dir=CACHE) as directory, samples.timing("download"):
@@ -137,6 +138,8 @@ def against_download(s3, repository, taken, rounds, mib):
                     repository.objects.download(f"blobs/{each.name}", Path(directory, each.name))
             samples["lazy"].append(cold_start_ms(empty, "echo done"))
             fetched.append(bytes_in(cache.directory_of(empty.home)) + bytes_in(empty.home / "layers"))
+            eventually(lambda: repository.objects.exists(trace))
+            repository.objects.delete(trace)  # Each round is the first start anywhere.
     lazy_ms, download_ms = (statistics.median(samples[each]) for each in ("lazy", "download"))
     share = 100 * statistics.median(fetched) / sum(each.size for each in addresses)
     return {
@@ -159,7 +162,7 @@ def with_prefetch(s3, repository, front, taken, rounds):
             repository.objects.delete(trace)
     front.intercept = lambda _: None
     case = f"a first job from S3 that is {S3_LATENCY_SECONDS * 1000:.0f} ms away"
-    return {f"{case}, {name} prefetch, ms": statistics.median(each) for name, each in samples.items()}
+    return {f"{case}, {name} a trace, ms": statistics.median(each) for name, each in samples.items()}
 
 
 def with_peers(s3, front):
@@ -186,7 +189,10 @@ def bytes_in(directory):
 
 
 def after_pauses(rounds, pauses):
-    """Every pause is captured and synced. Only the resumes that are timed wait until the frozen VM is gone."""
+    """Every pause is captured and synced. Only the resumes that are timed wait until the frozen VM is gone.
+
+    The space still rises at the end: each sync moves on in the guest's journal, which wraps at 64 MiB.
+    """
     samples, sizes = Samples(), {}
     with running_server(f"[orchestrator]\nfrozen_secs = {FROZEN_SECONDS}\n") as server:
         server.wait_for_pools()

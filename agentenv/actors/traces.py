@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -16,10 +17,15 @@ from agentenv.errors import AgentEnvError
 from agentenv.model import Snapshot, VmRecord
 from agentenv.storage import remote
 from agentenv.storage.client import Storage
+from agentenv.storage.layers import stored_bytes
 from agentenv.storage.protocol import Trace
 from agentenv.storage.repository import Repository
 from agentenv.supervisor import Mailbox, Message
 from agentenv.tasks import gather, in_thread
+
+# A guest soon touches nearly every chunk of a small memory layer, and would wait for each in turn.
+SMALL_LAYER_BYTES_MAX = 128 << 20
+SMALL_LAYERS_BYTES_MAX = 256 << 20
 
 log = structlog.get_logger()
 
@@ -61,12 +67,23 @@ class Traces:
     async def _prefetch_or_record(self, message: Starting) -> None:
         snapshot, vm = message.snapshot, message.vm
         key, storage = f"traces/{snapshot.id}.json", self._storage
-        if touched := await in_thread(self._repository.read, key, Touched):
-            for stack, trace in zip((snapshot.memory, *snapshot.disks), touched.traces, strict=False):
+        touched = await in_thread(self._repository.read, key, Touched)
+
+        async def prefetch() -> None:
+            untraced = snapshot.memory[len(vm.mapped) :] if touched else snapshot.memory
+            for layer in await in_thread(_small_and_remote, self._layers.paths(untraced)):
+                await storage.prefetch([layer.name], ((0, snapshot.machine.memory_mib << 20),))
+            for stack, trace in zip(
+                (snapshot.memory, *snapshot.disks), touched.traces if touched else (), strict=False
+            ):
                 if stack and trace:
                     await storage.prefetch(stack, trace)
-        if not touched and message.may_record and any(traces := await self._record(vm)):
-            await in_thread(self._repository.write, key, Touched(traces))
+
+        async def record() -> None:
+            if not touched and message.may_record and any(traces := await self._record(vm)):
+                await in_thread(self._repository.write, key, Touched(traces))
+
+        await gather(record, prefetch)
 
     async def _record(self, vm: VmRecord) -> tuple[Trace, ...]:
         """The devices are held, or the trace of a sandbox that ends sooner would go with them."""
@@ -81,6 +98,16 @@ class Traces:
             return tuple([await self._storage.end_trace(each) if each in served else () for each in devices])
         finally:
             self._vms.hold(msgspec.structs.replace(holder, mapped=()))
+
+
+def _small_and_remote(stack: list[Path]) -> list[Path]:
+    """The top first, since that is needed first."""
+    found, room = [], SMALL_LAYERS_BYTES_MAX
+    for layer in filter(remote.is_remote, reversed(stack)):
+        if (size := stored_bytes(layer)) <= min(room, SMALL_LAYER_BYTES_MAX):
+            found.append(layer)
+            room -= size
+    return found
 
 
 async def _end_of(pid: int) -> None:
