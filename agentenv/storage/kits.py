@@ -124,5 +124,6 @@ def _remove_unpacked(directory: Path, kit: str) -> None:
 
 def _tar(*arguments: str | Path) -> None:
     done = subprocess.run(["tar", "--zstd", "--numeric-owner", *arguments], capture_output=True, text=True, check=False)
-    if done.returncode:
+    # For `--create`, 1 means that a file changed meanwhile. In a kit only the count of its hard links can.
+    if done.returncode not in ((0, 1) if "--create" in arguments else (0,)):
         raise AgentEnvError(f"cannot pack or unpack a kit: {done.stderr[-500:]}")
