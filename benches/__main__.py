@@ -22,6 +22,7 @@ from benches import (
     repository,
     snapshots,
     traffic,
+    trajectories,
 )
 from tests import registry, s3
 from tests.cluster import programs
@@ -35,6 +36,7 @@ SUITES = {
     "network": network,
     "images": images,
     "builds": builds,
+    "trajectories": trajectories,
     "blocks": blocks,
     "density": density,
     "snapshots": snapshots,

@@ -8,6 +8,7 @@ from e2b import NotFoundException, SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
 
 from agentenv.interpreter.events import OUTPUT_BYTES_MAX
+from agentenv.trajectories import Command, Trajectory, checkpoints
 from agentenv.vmm import interpreter_image
 from tests.prepared import prepared_store
 from tests.running_server import running_server
@@ -225,3 +226,14 @@ def test_new_sandboxes_draw_their_own_numbers_and_forks_carry_on_from_their_pare
     assert value(child, "items.append(2); os.environ['E2B_SANDBOX_ID']") == child.sandbox_id
     child.pause()
     assert (value(child.connect(), "items"), value(parent, "items")) == ("[1, 2]", "[1]")
+
+
+def test_each_run_is_a_step(server):
+    with Sandbox.create(metadata=checkpoints()) as box:
+        runs = (Command("x = 1", 0), Command("x = 2; 1 / 0", 1))
+        for run in runs:
+            box.run_code(run.text)
+        trajectory = Trajectory(box)
+        assert [step.commands for step in trajectory.tree().steps.values()] == [(), runs[:1], runs[1:]]
+        trajectory.rollback(1)
+        assert value(box, "x") == "1"
