@@ -4,7 +4,7 @@ import re
 
 import httpx
 import pytest
-from e2b import Sandbox
+from e2b import CommandExitException, Sandbox
 from playwright.sync_api import expect
 
 from tests import building
@@ -135,7 +135,8 @@ def test_a_family_is_drawn_with_its_steps(page, team):
     path = f"/sandboxes/{root.sandbox_id}"
     root.commands.run("true")
     eventually(lambda: len(steps()) == 2)
-    root.commands.run(f"false '{MARKUP}'", background=True)
+    with pytest.raises(CommandExitException):
+        root.commands.run(f"false '{MARKUP}'")
     eventually(lambda: len(steps()) == 3)
     first, failed = (each["step"] for each in steps()[1:])
     child = team.post(f"{path}/fork", json={"step": first}).raise_for_status().json()[0]["sandbox"]["sandboxID"]

@@ -2,10 +2,10 @@
 
 import { get } from "./api.js";
 import { h, update } from "./dom.js";
-import { badge, bytes, card, empty, heading, lastPageAtMost, pager, plural, sandboxLink, when } from "./parts.js";
+import { badge, bytes, card, empty, heading, lastPageAtMost, number, pager, plural, sandboxLink, when } from "./parts.js";
 import { picture } from "./tree.js";
 
-const FAMILIES_SHOWN = 12;
+const FAMILIES_SHOWN = 10;
 const NODES_AT_A_TIME = 400;
 
 export function forks({ main, id, poll }) {
@@ -30,7 +30,7 @@ export function forks({ main, id, poll }) {
       h("a", { href: `#/forks/${each[0].sandboxID}`, "aria-current": each === family && "true" }, h("span.id", each[0].rootID), h("small", summary(each))),
     );
     const { drawing, hidden } = picture(family, steps, { nodesMax, sandboxId: id, chosen, choose: redrawing((step) => (chosen = step)) });
-    const more = hidden > 0 && h("footer.pager", h("span", `${hidden} more are not shown`), h("button", { onclick: redrawing(() => (nodesMax += NODES_AT_A_TIME)) }, "Show more"));
+    const more = hidden > 0 && h("footer.pager", h("span", `${number(hidden)} more are not shown`), h("button", { onclick: redrawing(() => (nodesMax += NODES_AT_A_TIME)) }, "Show more"));
     const step = steps.find((each) => each.step === chosen);
     update(
       body,
@@ -64,7 +64,7 @@ function legend(steps) {
 }
 
 function describe(step) {
-  const outcome = (code) => (code === null ? badge("building", "running") : badge(code ? "failed" : "ready", `exit ${code}`));
+  const outcome = (code) => (code === null ? badge("building", "unfinished") : badge(code ? "failed" : "ready", `exit ${code}`));
   return card(
     [`Step ${step.step}`, step.label && [": ", h("bdi", step.label)]],
     h(

@@ -37,7 +37,7 @@ function signIn(message = "") {
       update(problem, error.message);
     }
   };
-  const hint = ["The operator's is in ", h("code", "secrets/api-key"), " in the server's home. It is kept only until this page closes."];
+  const hint = ["The operator's key is in ", h("code", "secrets/api-key"), " in the server's home. The browser keeps it only while this page is open."];
   const form = [h("label", { for: "key" }, "API key"), input, problem, h("button.primary", "Sign in"), h("small", hint)];
   document.body.replaceChildren(h("form.card.sign-in", { onsubmit }, brand(), form));
   input.focus();

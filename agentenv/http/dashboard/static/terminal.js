@@ -8,6 +8,7 @@ import { Screen } from "./screen.js";
 
 const SLICE_BYTES = 4096;
 const TURN_MS = 20; // However much a guest writes, the page gets a turn this often.
+const DRAWING_SHARE_MAX = 0.25; // Of the time.
 const RULER = "x".repeat(100);
 
 export class Terminal {
@@ -21,6 +22,7 @@ export class Terminal {
   #shown = new WeakMap(); // Each line's element.
   #cursorLine = [];
   #isDrawDue = false;
+  #drawAfter = 0;
   #turnBegan = 0;
 
   constructor({ input, resized }, signal) {
@@ -94,8 +96,15 @@ export class Terminal {
   }
 
   #drawSoon() {
-    if (!this.#isDrawDue) requestAnimationFrame(() => this.#draw());
+    if (this.#isDrawDue) return;
     this.#isDrawDue = true;
+    // In a flood every line is new each time, and drawing would leave no time for reading.
+    const draw = () => {
+      const began = performance.now();
+      this.#draw();
+      this.#drawAfter = began + (performance.now() - began) / DRAWING_SHARE_MAX;
+    };
+    setTimeout(() => requestAnimationFrame(draw), this.#drawAfter - performance.now());
   }
 
   #draw() {
