@@ -12,7 +12,7 @@ from agentenv.model import Stack
 from agentenv.storage import layers, memory
 from agentenv.storage.client import Storage
 from agentenv.supervisor import Mailbox, Message, Supervisor
-from agentenv.vmm.qemu import MemoryFile
+from agentenv.vmm.driver import MemoryFile
 
 
 class Map(Message["Map", MemoryFile], frozen=True):
