@@ -47,6 +47,7 @@ class UblkTransport(Transport):
         self._queues: dict[int, Queue] = {}
         self._data = memoryview(mmap.mmap(-1, kernel.TRANSFER_BYTES_MAX))
         self._is_polling = False
+        kernel.mark_as_flusher()
 
     def add(self, queue: Queue) -> None:
         self._ring.submit()

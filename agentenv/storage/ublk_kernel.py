@@ -41,6 +41,7 @@ _BASIC, _DISCARDS, _READ_ONLY = 1, 2, 1
 _FEATURES = 1 << 3 | 1 << 4 | 1 << 7
 _NO_QUEUE = 0xFFFF
 _ENOTSUPP = 524  # The kernel's own number, which some versions let out.
+_PR_SET_IO_FLUSHER = 57
 _SYS_CAPGET, _SYS_CAPSET, _CAPABILITIES_VERSION, _CAP_SYS_ADMIN = 125, 126, 0x20080522, 21
 
 
@@ -181,6 +182,11 @@ def _unless_gone() -> Iterator[None]:
     except OSError as error:
         if error.errno != errno.ENODEV:
             raise
+
+
+def mark_as_flusher() -> None:
+    """So that, short of memory, this thread never waits for writes that only it can serve. A container may refuse."""
+    linux.libc.prctl(_PR_SET_IO_FLUSHER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 @contextmanager

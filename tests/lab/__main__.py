@@ -26,6 +26,7 @@ from tests.lab.messages import PORTS
 from tests.lab.suites import SUITES
 from tests.prepared import CACHE, DEPS, ROOT, building
 
+KEPT = STATE / "kept"  # Exists if the lab that is up should stay up.
 KEEP_SECONDS = 1800
 BOOT_SECONDS_MAX = 300
 TEST_SECONDS_MAX = 1800
@@ -54,7 +55,7 @@ def _try_lock(fd):
 
 
 def is_up():
-    with opened(STATE / "up.lock", os.O_CREAT | os.O_RDWR) as fd:
+    with building("lab"), opened(STATE / "up.lock", os.O_CREAT | os.O_RDWR) as fd:
         return not _try_lock(fd)
 
 
@@ -62,6 +63,7 @@ def ensure_up():
     """Its processes inherit the lock, so that is held for just as long as it is up."""
     with building("lab"), opened(STATE / "up.lock", os.O_CREAT | os.O_RDWR) as fd:
         if _try_lock(fd):
+            KEPT.unlink(missing_ok=True)
             with (STATE / "console.log").open("w") as log:
                 subprocess.Popen(
                     [sys.executable, "-m", "tests.lab.machine"],
@@ -70,8 +72,9 @@ def ensure_up():
 
 
 def wait_until_down():
-    with opened(STATE / "up.lock") as fd:
-        fcntl.flock(fd, fcntl.LOCK_EX)
+    """Unless it is kept. Otherwise the next command could find it on its way down."""
+    while is_up() and not KEPT.exists():
+        time.sleep(0.1)
 
 
 def fail(why):
@@ -95,13 +98,13 @@ def free_port():
     fail("The lab did not start, or all its ports are taken")
 
 
-def run(command, links, linger_secs):
+def run(command, links):
     path = f"{os.path.realpath(sys.prefix)}/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
     env = {"PATH": path, "HOME": "/root", "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", "IN_LAB": "1"}
     # Loading every installed plugin would take pytest most of a minute.
     env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "pytest_trio.plugin,pytest_timeout"}
     env |= {"PYTEST_TIMEOUT": str(TEST_SECONDS_MAX)} | machine.passed_variables()
-    request = {"command": command, "env": env, "links": links, "linger_secs": linger_secs}
+    request = {"command": command, "env": env, "links": links, "linger_secs": KEEP_SECONDS if KEPT.exists() else 0}
     with free_port() as port, port.makefile("rb") as lines, suppress(ConnectionError, TimeoutError):
         port.settimeout(BOOT_SECONDS_MAX)
         for line in lines:  # What an interrupted command still had to say comes first.
@@ -124,29 +127,31 @@ def main():
     parser.add_argument("--keep", action="store_true", help=f"leave it up until idle for {KEEP_SECONDS} seconds")
     parser.add_argument("--down", action="store_true", help="stop a lab that was kept")
     parser.add_argument("--reset", action="store_true", help="stop it and empty its disk")
-    parser.add_argument("--suite", choices=SUITES, help="run these tests as the command")
+    parser.add_argument("--suite", choices=SUITES, help="run these tests; more of pytest's arguments may follow --")
     parser.add_argument("command", nargs=argparse.REMAINDER)
     options = parser.parse_args()
     if options.suite:
-        options.command = ["python", "-m", "pytest", "--durations=5", *SUITES[options.suite], *options.command]
+        more = [word for word in options.command if word != "--"]
+        options.command = ["python", "-m", "pytest", "--durations=5", *SUITES[options.suite], *more]
     if os.geteuid() != 0:
         parser.error("the lab needs root")
     if not (options.command or options.down or options.reset):
         parser.error("give a command")
     STATE.mkdir(parents=True, exist_ok=True)
     if (options.down or options.reset) and is_up():
-        run(["true"], {}, 0)
+        KEPT.unlink(missing_ok=True)
+        run(["true"], {})
         wait_until_down()
     if options.reset:
         machine.remove_disks()
     if not options.command:
         return 0
     links = prepare()
-    keep = options.keep or is_up()
     ensure_up()
-    status = run(options.command, links, KEEP_SECONDS if keep else 0)
-    if not keep:
-        wait_until_down()
+    if options.keep:
+        KEPT.touch()
+    status = run(options.command, links)
+    wait_until_down()
     return status
 
 
