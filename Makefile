@@ -5,7 +5,7 @@ BIN := .venv/bin
 PACKAGES := debian-archive-keyring e2fsprogs iproute2 mmdebstrap nftables python3-venv util-linux zstd
 TEST_PACKAGES := chromium patchelf shellcheck skopeo systemd umoci $(if $(shell command -v npm),,npm)
 
-.PHONY: setup setup-tests demo serve dist test test-unit test-cluster bench lint types fmt lock
+.PHONY: test-lab setup setup-tests demo serve dist test test-unit test-cluster bench lint types fmt lock
 
 setup: .venv/installed
 	@$(call install,$(PACKAGES))
@@ -39,6 +39,10 @@ test-unit: setup-tests
 # With ALL=1, every single-node test that can runs through a gateway too.
 test-cluster: setup-tests
 	$(SUDO) env AENV_TEST_ALL=$(ALL) $(BIN)/pytest tests/cluster
+
+# In an emulated machine with KVM, ublk and cgroup v2. CI runs SUITE=short.
+test-lab: setup-tests
+	$(SUDO) $(BIN)/python -m tests.lab --suite $(or $(SUITE),core)
 
 bench: setup-tests
 	$(SUDO) $(BIN)/python -m benches $(SUITES)
