@@ -9,7 +9,7 @@ from agentenv.actors.vm import host_name
 from agentenv.config import Config
 from agentenv.net.access import Walls
 from agentenv.net.host import Host
-from agentenv.storage.client import Storage
+from agentenv.storage.client import open_storage
 from agentenv.tasks import gather, ungrouped
 from agentenv.vmm import process
 from agentenv.vmm.cgroups import Cgroups
@@ -32,5 +32,6 @@ def uninstall(config: Config) -> None:
 
 async def _end_processes(config: Config) -> None:
     prefix = f"{host_name(config.home)}-"
-    await gather(*(partial(process.end, pid, prefix + vm) for vm, pid in process.named(prefix).items()))
-    await Storage(config.home).stop()
+    async with open_storage(config.home) as storage:  # A VMM that waits for a ublk device dies once that is served.
+        await gather(*(partial(process.end, pid, prefix + vm) for vm, pid in process.named(prefix).items()))
+        await storage.stop()
