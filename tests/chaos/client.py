@@ -19,7 +19,7 @@ BOXES_MAX, SNAPSHOTS_MAX = 3, 2
 LIFE_SECONDS = 24 * 3600
 SDK = {"retries": 0, "request_timeout": ANSWER_SECONDS}  # Every failure is to be seen.
 OPERATIONS = {"write": 2, "run": 1, "create": 2, "fork": 3, "pause": 4, "resume": 4, "snapshot": 3, "restore": 2,
-              "upload": 1, "forget": 1, "kill": 1, "expire": 1, "spill": 1}  # fmt: skip
+              "upload": 1, "forget": 1, "kill": 1, "expire": 1, "spill": 1, "checkpoint": 1, "rollback": 2}  # fmt: skip
 
 
 def make_template():
@@ -73,6 +73,11 @@ class Client:
                 return partial(self._forget, self._opened(self._some_snapshot()))
             case "resume":
                 self.subject = self._paused()
+            case "rollback":
+                self.subject = self.random.choice([box for box in self.boxes if box.checkpoint] or [self._running()])
+                if not self.subject.checkpoint:
+                    self._checkpoint(self.subject)
+                    self._write(self.subject)
             case "kill":
                 self.subject = self.random.choice(self.boxes or [self._running()])
             case _:
@@ -177,10 +182,19 @@ class Client:
         self._write(box)
 
     def _snapshot(self, box):
-        saved = Saved(f"{self.name}-{next(self._numbers)}", set(box.contents), {False, True}, box.may_have_write_errors)
+        saved = Saved(f"{self.name}-{next(self._numbers)}", set(box.contents), {False, True})
         self.snapshots.append(saved)
         box.handle.create_snapshot(name=saved.name)
         saved.exists = {True}
+
+    def _checkpoint(self, box):
+        box.checkpoint = self._post(f"/sandboxes/{box.id}/steps", {}).json()["step"], set(box.contents)
+
+    def _rollback(self, box):
+        step, contents = box.checkpoint
+        box.contents, box.states = box.contents | contents, box.states | {"running"}
+        self._post(f"/sandboxes/{box.id}/rollback", {"step": step})
+        box.contents, box.states = set(contents), {"running"}
 
     def _forget(self, saved):
         saved.exists.add(False)
@@ -262,4 +276,4 @@ class Client:
 
 
 def _copy_of(source):
-    return Box("", set(source.contents), may_have_write_errors=source.may_have_write_errors)
+    return Box("", set(source.contents))

@@ -196,26 +196,16 @@ class Drained(Fault):
 
 
 class DiskFilled(Fault):
-    failures = frozenset({404, 507, CUT})
+    failures = frozenset({507})
     seconds = 2
 
     def strike(self, actor):
-        for box in self._boxes():
-            box.may_have_write_errors = True
         self._disk = self.random.choice(self.rig.disks)
         self.detail = self._disk.path.name
         self._disk.fill()
 
     def undo(self):
         self._disk.make_room()
-
-    def excuse(self):
-        for box in self._boxes():
-            box.may_have_write_errors = True
-            box.endanger("disk_full")
-        for client in self.clients:
-            for saved in client.snapshots:
-                saved.may_have_write_errors = True
 
 
 class RepositoryStalled(Fault):

@@ -1,6 +1,7 @@
 """All that a server has on the host. With no sandboxes and no new snapshots, it must always be the same."""
 
 import os
+import re
 import socket
 from collections import Counter
 from contextlib import suppress
@@ -71,5 +72,5 @@ def _descriptors(pid):
     connected = {each.fd for each in psutil.Process(pid).net_connections("tcp") if each.status == "ESTABLISHED"}
     for fd, target in targets.items():
         if fd not in connected and not target.startswith("pipe:"):  # Those lead to the firewall's worker.
-            kinds["file" if target.startswith("/") and "memfd" not in target else target.partition(":[")[0]] += 1
+            kinds[re.sub(r":\[\d+\]|\w{19,}", "", target)] += 1
     return kinds

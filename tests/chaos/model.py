@@ -28,7 +28,7 @@ class Box:
     contents: set[tuple[int, ...]]  # Of the witness's slots.
     states: set[str] = field(default_factory=lambda: {"running"})  # Or "paused", or the reason for which it has ended.
     is_due: bool = False  # Its deadline has been set to now.
-    may_have_write_errors: bool = False
+    checkpoint: tuple[int, set[tuple[int, ...]]] | None = None  # Its latest, and what that holds.
     handle: object = None  # The SDK's.
 
     def endanger(self, reason):
@@ -48,7 +48,6 @@ class Box:
         require(found in before, f"sandbox {self.id} holds {found}, but must hold one of {before}")
         require(not report["differs"], f"the disk and the memory of sandbox {self.id} differ: {report['differs']}")
         require(report["ballast"], f"sandbox {self.id} has lost pages of its ballast")
-        require(self.may_have_write_errors or not report["errors"], f"sandbox {self.id} saw {report['errors']}")
         self.contents = {_written(found, number, first, count)}
 
 
@@ -59,7 +58,6 @@ class Saved:
     name: str
     contents: set[tuple[int, ...]]
     exists: set[bool]
-    may_have_write_errors: bool = False
     opened: bool = False
     has_survived_power_loss: bool = False
 

@@ -25,7 +25,19 @@ SETTINGS = {
     "plain": Setting(
         _THAWLESS + NO_POOLS,
         0.6,
-        ("pause", "resume", "snapshot", "restore", "fork", "forget", "kill", "expire", "spill"),
+        (
+            "pause",
+            "resume",
+            "snapshot",
+            "restore",
+            "fork",
+            "forget",
+            "kill",
+            "expire",
+            "spill",
+            "checkpoint",
+            "rollback",
+        ),
     ),
     "pooled": Setting("pool = { low_watermark = 1, high_watermark = 1 }\n", 0.15, ("create", "resume")),
     "shared": Setting(

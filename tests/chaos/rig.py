@@ -6,15 +6,15 @@ import shutil
 import signal
 import tempfile
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
-import psutil
 
 from agentenv.actors.uninstall import uninstall
 from agentenv.config import load
 from agentenv.files import link_or_copy
+from agentenv.vmm.process import Process
 from tests.chaos import tripwire
 from tests.chaos.disk import new_disk
 from tests.prepared import CACHE, DEPS, only_base, prepared_store
@@ -123,8 +123,8 @@ def signal_process(pid, how=signal.SIGKILL):
 
 
 def is_alive(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    with suppress(ProcessLookupError), closing(Process(pid)) as process:
+        return not process.has_ended()
     return False
 
 

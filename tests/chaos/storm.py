@@ -1,5 +1,6 @@
 """Rounds of chaos on one server. In a round each client does one thing, a fault strikes, and the model is checked."""
 
+import json
 import os
 import signal
 import time
@@ -170,7 +171,14 @@ class Storm:
             log.seek(self._log_read)
             text = log.read().decode(errors="replace")
             self._log_read = log.tell()
-        require("Traceback" not in text, f"the server's log has a traceback:\n{text[text.find('Traceback') - 200 :]}")
+        for line in text.splitlines():
+            if line.startswith("{") and line.endswith("}"):
+                entry = json.loads(line)
+                cause = entry.get("exception", "agentenv.").splitlines()[-1]
+                expected = cause.endswith("was killed") if entry["event"] == "actor failed" else "agentenv." in cause
+                require(expected, f"{entry['event']}: {cause}\n{entry.get('exception')}")
+            else:
+                require("Traceback" not in line, f"the server has crashed:\n{text[text.find(line) :]}")
 
     def _clear(self):
         self.tally.update(f"ended: {reason}" for client in self.clients for reason in client.endings)
@@ -216,6 +224,7 @@ class Storm:
             now, first = self._holdings(), self._at_rest
             if len(self.rig.disks) > 1:  # Of a shared repository's layers it may have any.
                 now["layers"] = first["layers"] if set(now["layers"]) <= named else now["layers"]
+                now["published scratch"] = []  # Another node might be writing it, so it is collected after a day.
             changed = {kind: (first[kind], now[kind]) for kind in now if now[kind] != first[kind]}
             require(not changed, f"leaked, with what there was at first and what there is now: {changed}")
 

@@ -2,6 +2,7 @@
 
 A line `NUMBER FIRST COUNT BALLAST_MIB SPIN` makes it report, and then write the number into COUNT slots from FIRST.
 With SPIN it goes on writing to its disk until the next line, so that faults and captures meet I/O in flight.
+No fault excuses an I/O error, so one ends it.
 """
 
 import json
@@ -28,30 +29,20 @@ class Witness:
         self.fd = os.open("witness.data", os.O_RDWR | os.O_CREAT | os.O_DIRECT)  # Past the guest's page cache.
         self.memory, self.buffer = (mmap.mmap(-1, (SLOTS + RING) * PAGE, mmap.MAP_PRIVATE) for _ in range(2))
         self.ballast, self.ballast_stamp = b"", b""
-        self.refused, self.errors, self.turns = set(), [], 0
+        self.turns = 0
         self.write(0, SLOTS + RING, 0)
         os.fsync(self.fd)
 
     def write(self, first, count, number):
         self.memory[first * PAGE : (first + count) * PAGE] = page_of(number) * count
-        self.store(first, count)
-
-    def store(self, first, count):
-        try:
-            os.pwrite(self.fd, memoryview(self.memory)[first * PAGE : (first + count) * PAGE], first * PAGE)
-        except OSError as error:
-            self.refused.add((first, count))
-            self.errors = [str(error)]
+        os.pwrite(self.fd, memoryview(self.memory)[first * PAGE : (first + count) * PAGE], first * PAGE)
 
     def report(self):
-        refused, self.refused = self.refused, set()
-        for first, count in refused:
-            self.store(first, count)
         os.preadv(self.fd, [self.buffer], 0)
         memory, disk = numbers_in(self.memory), numbers_in(self.buffer)
         return {
             "slots": memory[:SLOTS],
-            "differs": None if disk == memory or self.refused else {"memory": memory, "disk": disk},
+            "differs": None if disk == memory else {"memory": memory, "disk": disk},
             "ballast": self.ballast[::PAGE] == self.ballast_stamp,
         }
 
@@ -72,8 +63,7 @@ class Witness:
                 self.write(first, count, number)
                 if ballast_mib:
                     self.grow(ballast_mib, number)
-                errors, self.errors = self.errors, []
-                os.write(sys.stdout.fileno(), f"{number} {json.dumps(report | {'errors': errors})}\n".encode())
+                os.write(sys.stdout.fileno(), f"{number} {json.dumps(report)}\n".encode())
 
 
 if __name__ == "__main__":

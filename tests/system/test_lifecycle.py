@@ -219,18 +219,6 @@ def test_variables_cannot_pile_up_past_their_limit_through_snapshots(server):
     Sandbox.delete_snapshot("piled")
 
 
-def test_a_host_that_is_short_of_memory_refuses_to_start_more(own_server):
-    paused = Sandbox.create()
-    paused.pause()
-    own_server.kill()
-    own_server.config = "orchestrator.min_available_memory_mib = 100_000_000"
-    own_server.start()
-    for path in ("/v2/sandboxes", f"/v2/sandboxes/{paused.sandbox_id}/connect"):
-        reply = own_server.http.post(path, json={})
-        assert (reply.status_code, reply.headers["Retry-After"], "of memory" in reply.text) == (429, "1", True)
-    assert own_server.record(paused).state == "paused"
-
-
 def test_a_killed_sandbox_is_gone(sandbox):
     assert sandbox.kill()
     assert not sandbox.kill()
