@@ -16,7 +16,7 @@ from pathlib import Path
 import structlog
 import trio
 
-from agentenv import logs
+from agentenv import doctor, logs
 from agentenv.actors import stock
 from agentenv.actors.node import open_node
 from agentenv.actors.services import Services
@@ -38,6 +38,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", title="instead of serving")
     make_ca = commands.add_parser("make-ca", help="make a private CA and a wildcard certificate for the TLS port")
     make_ca.add_argument("domain", metavar="DOMAIN", help="such as sandboxes.example.com, with :PORT unless it is 443")
+    commands.add_parser("doctor", help="check this host, and say what will be used and how to mend what is missing")
     commands.add_parser("uninstall", help="end running sandboxes, and take all but the home off this host")
     commands.add_parser("gateway", help="be the one address of a fleet of nodes")
     commands.add_parser("scheduler", help="place a fleet's sandboxes, and keep its state in etcd")
@@ -45,6 +46,8 @@ def main() -> None:
     try:
         config = load(arguments.config, os.environ)
         logs.configure(config.log, os.environ)
+        if arguments.command == "doctor":
+            sys.exit(doctor.run(config))
         if arguments.command == "make-ca":
             print(tls.make_ca(config, arguments.domain), end="")
             return

@@ -23,6 +23,7 @@ from benches import (
     snapshots,
     traffic,
     trajectories,
+    watching,
 )
 from tests import registry, s3
 from tests.cluster import programs
@@ -43,6 +44,7 @@ SUITES = {
     "episodes": episodes,
     "cli": cli,
     "cluster": cluster,
+    "watching": watching,
     "repository": repository,
 }
 
