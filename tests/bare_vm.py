@@ -44,7 +44,7 @@ class BareVm:
 
 
 @asynccontextmanager
-async def bare_vm(captured=None):
+async def bare_vm(captured=None, *, accelerator="tcg", cpu="host", seconds=90):
     """Boot a guest and wake it, or start a clone, which is greeted but left frozen."""
     with tempfile.TemporaryDirectory() as name, closing(create_slot()) as slot, closing(Jail(kit_path())) as jail:
         directory = Path(name)
@@ -58,13 +58,13 @@ async def bare_vm(captured=None):
             opened(captured / "memory" if captured else os.devnull) as memory_fd,
         ):
             memory = MemoryFile(memory_fd, 0) if captured else None
-            hardware = Hardware(MACHINE, "tcg", memory, [disk_fd], slot.net_fd, slot.tap_fd)
+            hardware = Hardware(MACHINE, accelerator, memory, [disk_fd], slot.net_fd, slot.tap_fd, cpu)
             pid = qemu.Qemu.spawn(jail, "bare", directory / "sockets", hardware, console_fd, boot=not captured)
         vm = BareVm(qemu.Qemu(pid, directory / "sockets"), directory, console_fd)
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(vm.channel.run)
-                with trio.fail_after(90):
+                with trio.fail_after(seconds):
                     await vm.vmm.attach()
                     if captured:
                         await vm.vmm.load_and_run((captured / "state").read_bytes())

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from agentenv.vmm import kvm
-from tests.prepared import prepared_store
+from tests.prepared import ROOT, prepared_store
 from tests.running_server import running_server
 
 NO_POOLS = "[pool.network]\nenabled = false\n[pool.vmm]\nenabled = false\n[pool.warm]\nenabled = false\n"
@@ -25,5 +25,5 @@ def server_on(vmm, config=""):
     if vmm == "qemu":
         return running_server(config)
     machine = f'[machine]\nvmm = "firecracker"\nfirecracker_path = "{FIRECRACKER}"\n'
-    store = prepared_store("firecracker", machine, [Path(FIRECRACKER)])
+    store = prepared_store("firecracker", machine, [Path(FIRECRACKER), ROOT / "agentenv/vmm/firecracker.py"])
     return running_server(machine + config, store)
