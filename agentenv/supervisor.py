@@ -318,16 +318,16 @@ class Supervisor:
     async def _live_once(self, child: _Child) -> bool:
         """Run a child until it ends, and say whether to run it again right here."""
         failure: Exception | None = None
-        with child.scope:
-            try:
+        try:  # Around the scope, which takes the cancellation out of a group that has both it and a failure.
+            with child.scope:
                 if len(child.failed_at) > 1:
                     backoff = self._restarts.backoff_seconds * 2 ** len(child.failed_at)
                     await trio.sleep(min(backoff, self._restarts.backoff_seconds_max))
                 await child.actor(child.mailbox)
-            except Exception as error:
-                failure = error
+        except Exception as error:
+            failure = error
         if child.killed:
-            failure = ActorDied(f"{child.name} was killed")
+            failure = failure or ActorDied(f"{child.name} was killed")
         elif child.scope.cancel_called:
             self._report(child, failure, final=False)
             return False

@@ -242,3 +242,20 @@ async def test_a_reply_that_nobody_takes_is_discarded(autojump_clock, asker):
             await lender.ask(Lend(), seconds=1 if asker == "runs out of time" else 9)
         await trio.sleep(9)
     assert discarded == ([] if asker == "waits" else ["a descriptor"])
+
+
+async def test_an_actor_that_fails_while_it_is_being_killed_takes_no_other_with_it(autojump_clock):
+    async def clumsy(mailbox):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trio.sleep_forever)
+            with trio.CancelScope(shield=True):
+                await trio.sleep(2)
+            if trio.current_time() == 2:
+                raise RuntimeError("a bug in its last steps")
+
+    supervisor, events, _ = tree_of("a")
+    supervisor.child("clumsy", clumsy)
+    async with running(supervisor):
+        supervisor.kill("clumsy")
+        await trio.sleep(9)
+        assert (events, [each.restarts for each in supervisor.tree()]) == (["a up"], [0, 1])
