@@ -8,6 +8,7 @@ import ctypes
 import json
 import sys
 import threading
+from contextlib import suppress
 
 from agentenv import linux
 
@@ -32,4 +33,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with suppress(FileNotFoundError, BrokenPipeError):  # The server has died in the middle of a request.
+        main()

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 import structlog
 import trio
 
+from agentenv.errors import Unavailable
 from agentenv.net.firewall import PROXY_MARK
 from agentenv.net.slot import GATEWAY_ADDRESS, inside
 
@@ -43,7 +44,10 @@ def open_gateway_socket(net_fd: int, kind: socket.SocketKind, port: int) -> trio
     with sock:
         if kind == socket.SOCK_STREAM:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        sock.bind((GATEWAY_ADDRESS, port))
+        try:
+            sock.bind((GATEWAY_ADDRESS, port))
+        except OSError as error:  # The address goes with the tap, and that with a VMM that has died.
+            raise Unavailable(f"cannot serve the sandbox's network: {error.strerror}") from error
         if kind == socket.SOCK_STREAM:
             sock.listen(ACCEPT_BACKLOG)
         return trio.socket.socket(socket.AF_INET, kind, fileno=sock.detach())

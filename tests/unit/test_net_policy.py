@@ -2,22 +2,25 @@
 
 import random
 import re
+import socket
 import ssl
 import stat
 import tomllib
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
 import pytest
 
-from agentenv.errors import Damaged, Invalid
+from agentenv.errors import Damaged, Invalid, Unavailable
 from agentenv.net.access import Access, Walls
 from agentenv.net.certificates import Authority
 from agentenv.net.greeting import Greeting, read_greeting
 from agentenv.net.matching import Addresses, Names, address_text
 from agentenv.net.policy import ENTRIES_MAX, Policy, Rule, Transform
 from agentenv.net.settings import EgressConfig, NetworkConfig
+from agentenv.net.slot import create_slot
+from agentenv.net.sockets import open_gateway_socket
 
 
 def setting(**headers: str) -> tuple[Rule, ...]:
@@ -159,3 +162,10 @@ def test_an_authority_keeps_its_key_private_and_lasting(tmp_path: Path) -> None:
     path.write_bytes(first.pem)
     with pytest.raises(Damaged):
         Authority(tmp_path)
+
+
+def test_a_slot_whose_vmm_has_died_is_refused_and_crashes_no_actor():
+    with closing(create_slot()) as slot:
+        slot.close_tap()
+        with pytest.raises(Unavailable, match="cannot serve"):
+            open_gateway_socket(slot.net_fd, socket.SOCK_DGRAM, 53)
