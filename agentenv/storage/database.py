@@ -13,7 +13,7 @@ import trio
 from agentenv import files, full_disk
 from agentenv.errors import AgentEnvError, Damaged
 
-VERSION = 1
+VERSION = 2  # As 1, but a sandbox may be parked, which an earlier release would take for lost.
 RESERVE_BYTES = 32 << 20
 RESERVE_STEP_BYTES = 256 << 10  # Little at a time, since running guests take whatever is free.
 T = TypeVar("T")
