@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import secrets
 import signal
 import sys
@@ -28,6 +29,7 @@ def parse_arguments():
     parser.add_argument("--cycles", type=int, default=2000, metavar="COUNT", help="of create and kill, with no faults")
     parser.add_argument("--kinds", nargs="+", choices=FAULTS, default=list(FAULTS), help="of faults")
     parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=list(OPERATIONS), help="to aim them at")
+    parser.add_argument("--steps", default="", metavar="PATTERN", help="aim only at steps whose names match")
     parser.add_argument("--settings", nargs="+", choices=plan.SETTINGS, default=list(plan.SETTINGS))
     parser.add_argument("--only", nargs="+", metavar="PART", help="settings, stretches such as plain/3, or `cycles`")
     parser.add_argument("--without-syncs", action="store_true", help="break the pause, to see that this is noticed")
@@ -58,6 +60,7 @@ def run_faults(arguments, name, count):
     with running_rig(setting.config, log, shared=setting.shared, syncs=not arguments.without_syncs) as rig:
         storm = Storm(rig, say)
         steps = storm.survey([each for each in setting.surveyed if each in arguments.operations])
+        steps = {step: operation for step, operation in steps.items() if re.search(arguments.steps, step)}
         say(f"{name}: {len(steps)} steps")
         for stretch, rounds in plan.stretches(f"{arguments.seed}/{name}", count, steps, kinds, arguments.operations):
             if is_wanted(arguments, name, stretch.partition("/")[2]):

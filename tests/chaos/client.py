@@ -171,6 +171,7 @@ class Client:
 
     def _expire(self, box):
         box.states.add("paused")
+        box.checkpoint = None  # A rollback would resume it for as long as it was last given, which is no time.
         box.handle.set_timeout(0)
         box.is_due = True
         self._wait_for_deadline(box)

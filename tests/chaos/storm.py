@@ -203,9 +203,10 @@ class Storm:
                 return leaks.holdings(rig) | {"pools": pools, "leases": leases, "actors": actors} | stored
 
     def _come_to_rest(self):
-        """A server opens some things at its first create, and keeps them."""
+        """A server opens some things at its first create, and after a drain only a create brings a pool back."""
         self._clear()
-        Sandbox.create(TEMPLATE, **SDK).kill()
+        for template in ("base", TEMPLATE):
+            Sandbox.create(template, **SDK).kill()
         self.rig.wait_for_rest()
 
     def _first_holdings(self):
