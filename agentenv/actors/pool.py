@@ -13,6 +13,7 @@ from agentenv.errors import AgentEnvError
 from agentenv.supervisor import Mailbox, Message
 
 REFILL_DELAY_SECONDS = 0.2  # Whoever has just taken one is about to use it, and should not have to share the server.
+RETRY_SECONDS = 10
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -111,4 +112,7 @@ class Pool(Generic[T]):
                     self._has_stocked = True
             except AgentEnvError as error:  # Takers make their own meanwhile, and see the error themselves.
                 log.warning("cannot refill a pool", error=str(error))
-            await self._wake.wait()
+                with trio.move_on_after(RETRY_SECONDS):
+                    await self._wake.wait()
+            else:
+                await self._wake.wait()

@@ -10,6 +10,7 @@ import structlog
 import trio
 from msgspec.structs import replace
 
+from agentenv import full_disk
 from agentenv.actors.accounts import Accounts
 from agentenv.actors.activity import Activity
 from agentenv.actors.admission import Admission
@@ -17,7 +18,7 @@ from agentenv.actors.capture import capture
 from agentenv.actors.custody import Custodian
 from agentenv.actors.extension import Extension
 from agentenv.actors.layer import Layers, Lease
-from agentenv.actors.post_mortem import cause_of_death
+from agentenv.actors.post_mortem import FULL_DISK_BYTES, cause_of_death
 from agentenv.actors.quotas import Quotas
 from agentenv.actors.records import Records
 from agentenv.actors.restore import Restorer
@@ -28,6 +29,7 @@ from agentenv.config import OrchestratorConfig
 from agentenv.errors import AgentEnvError, Silent
 from agentenv.guest import wire
 from agentenv.model import Event, Reason, Sandbox, Snapshot, new_id
+from agentenv.storage.database import free_bytes
 from agentenv.tasks import ungrouped
 from agentenv.vmm.channel import ChannelClosed, GuestError, Pending
 from agentenv.vmm.driver import VmmGone
@@ -212,6 +214,8 @@ class SandboxVm:
         """Without `carry_on` the guest stays stopped, and the snapshot is synced, since it is then all there is."""
         vm, sandbox, layers = self.vm, self._ledger.record, self._host.layers
         assert vm
+        if free_bytes(layers.directory) < FULL_DISK_BYTES:  # Its writes may be waiting, and a stop would wait for them.
+            raise full_disk.refusal("a snapshot")
         await vm.stop(flush_disk=not keep_memory, ask_agent=ask_agent)
         parent = sandbox.with_settings(sandbox.snapshot)
         snapshot = await capture(vm, parent, layers, lease, keep_memory=keep_memory, clones=clones, carry_on=carry_on)

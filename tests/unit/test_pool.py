@@ -5,6 +5,7 @@ import trio
 
 from agentenv.actors.pool import Count, Pool, Retire, Take
 from agentenv.config import PoolConfig
+from agentenv.errors import Unavailable
 from agentenv.supervisor import Supervisor
 
 
@@ -63,3 +64,16 @@ async def test_a_lasting_pool_stays_until_it_is_retired(nursery, autojump_clock)
     await shop.ask(Retire())
     await trio.sleep(1)
     assert shop.discarded == [0, 1]
+
+
+async def test_a_pool_that_could_not_be_filled_tries_again_unasked(nursery, autojump_clock):
+    async def make():
+        if trio.current_time() < 5:
+            raise Unavailable("the VMM was killed")
+        return 0
+
+    supervisor = Supervisor()
+    pool = supervisor.child("pool", Pool(PoolConfig(), make, trio.sleep, bool, lasting=True).run)
+    nursery.start_soon(supervisor)
+    await trio.sleep(60)
+    assert await pool.ask(Count()) == (2, 2)
