@@ -1,19 +1,18 @@
 """The tests that are worth the lab's time, as pytest's arguments."""
 
-_CONTRACT, _STORAGE = "tests/system/test_vmm_contract.py", "tests/unit/test_storage_daemon.py"
+_CONTRACT = "tests/system/test_vmm_contract.py"
 
 SUITES = {
     # CI's pass, which has five minutes. Its one server runs QEMU on KVM, on ublk, in cgroups of version 2.
     "short": [
         "tests/unit/test_cgroups.py",
-        f"{_STORAGE}::test_killing_the_daemon_under_fio_fails_no_verification[ublk]",
         f"{_CONTRACT}::test_a_fork_has_its_parents_memory_and_disk_and_its_own_time_and_randomness[qemu]",
         f"{_CONTRACT}::test_sandboxes_carry_on_after_pauses_and_a_restart_of_the_server[qemu]",
     ],
     "core": [
         "tests/unit/test_cgroups.py",
         "tests/unit/test_ublk.py",
-        _STORAGE,
+        "tests/unit/test_storage_daemon.py",
         _CONTRACT,
         "tests/system/test_kvm.py",
         "tests/system/test_transports.py",
