@@ -116,6 +116,7 @@ class DaemonKilled(Fault):
 
 class KeeperKilled(DaemonKilled):
     modules = ("agentenv.storage.keeper",)
+    failures = frozenset({503})  # A device is opened by a path that leads through the keeper.
     is_instant = False
 
 

@@ -243,4 +243,6 @@ def _status(error):
     """As the SDK reports it."""
     if status := getattr(error, "status_code", None):
         return status
+    if "the server's disk is full" in str(error):  # The protocol for commands has no such status.
+        return 507
     return {"SandboxNotFoundException": 404}.get(type(error).__name__, CUT)
