@@ -53,7 +53,8 @@ def stretches(name, count, steps, faults, operations):
     """`count` rounds. Every step gets one fault before any gets a second, and so on until each has had them all."""
     random = Random(name)
     places = random.sample(sorted(steps), len(steps))
-    kinds = random.sample(faults, len(faults))
+    # So that a short run has every kind, those that have fewer chances go first.
+    kinds = sorted(random.sample(faults, len(faults)), key=lambda kind: not FAULTS[kind].needs_shared_repository)
     exact = [kind for kind in kinds if FAULTS[kind].is_instant] or kinds
     rounds = [
         (exact[(index + turn) % len(exact)], steps[step], step)
