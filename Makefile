@@ -5,7 +5,7 @@ BIN := .venv/bin
 PACKAGES := debian-archive-keyring e2fsprogs iproute2 mmdebstrap nftables python3-venv util-linux zstd
 TEST_PACKAGES := chromium patchelf shellcheck skopeo systemd umoci $(if $(shell command -v npm),,npm)
 
-.PHONY: test-lab setup setup-tests demo serve dist test test-unit test-cluster bench chaos lint types fmt lock
+.PHONY: setup setup-tests demo serve dist test test-unit test-cluster test-lab chaos bench bench-full lint types fmt lock
 
 setup: .venv/installed
 	@$(call install,$(PACKAGES))
@@ -46,6 +46,9 @@ test-lab: setup-tests
 
 bench: setup-tests
 	$(SUDO) $(BIN)/python -m benches $(SUITES)
+
+bench-full: setup-tests
+	$(SUDO) $(BIN)/python -m benches --full $(SUITES)
 
 chaos: setup-tests
 	$(SUDO) $(BIN)/python -m tests.downloads

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, inspect
 
 from agentenv.cluster_settings import ClusterConfig, GatewayConfig, SchedulerConfig
 from agentenv.errors import Invalid
@@ -189,4 +189,16 @@ def load(file: Path | None, environment: Mapping[str, str]) -> Config:
     try:
         return msgspec.convert(settings, Config)
     except msgspec.ValidationError as error:
-        raise Invalid(f"{file or 'the environment'}: {str(error).replace('`$.', '`')}") from None
+        raise Invalid(f"{file or 'the environment'}: {_explained(str(error))}") from None
+
+
+def _explained(error: str) -> str:
+    """With the choices, if the value is not one of them."""
+    text = error.replace("`$.", "`")
+    if not (match := re.fullmatch(r"Invalid enum value .* - at `([\w.]+)`", text)):
+        return text
+    kind = inspect.type_info(Config)
+    for key in match[1].split("."):
+        fields = kind.fields if isinstance(kind, inspect.StructType) else ()
+        kind = next((field.type for field in fields if field.encode_name == key), kind)
+    return f"{text}; use one of {', '.join(map(repr, kind.values))}" if isinstance(kind, inspect.LiteralType) else text

@@ -1,52 +1,26 @@
-"""Run the benchmarks in a network namespace with no way out. Print tables, and write the same as JSON."""
+"""Run the benchmarks in a network namespace with no way out. Print tables, and write the same as JSON and as a plot."""
 
 import argparse
 import json
 import os
 import platform
 import re
+import sys
+import time
+import traceback
+from importlib import import_module
 from pathlib import Path
 
-from benches import (
-    api,
-    blocks,
-    builds,
-    cli,
-    cluster,
-    density,
-    episodes,
-    gvisor,
-    images,
-    main_job,
-    network,
-    repository,
-    snapshots,
-    traffic,
-    trajectories,
-    watching,
-)
-from tests import registry, s3
-from tests.cluster import programs
-from tests.prepared import ROOT, download
+from benches import blocks, gvisor, plot
+from tests.downloads import download_all
+from tests.prepared import ROOT
 from tests.running_server import enter_closed_network
 
-SUITES = {
-    "main": main_job,
-    "api": api,
-    "traffic": traffic,
-    "network": network,
-    "images": images,
-    "builds": builds,
-    "trajectories": trajectories,
-    "blocks": blocks,
-    "density": density,
-    "snapshots": snapshots,
-    "episodes": episodes,
-    "cli": cli,
-    "cluster": cluster,
-    "watching": watching,
-    "repository": repository,
-}
+# Each is a module here, with `measure(rounds)`.
+QUICK = ["main", "episodes", "api", "cli", "traffic", "network", "builds", "blocks", "cluster"]
+LONG = ["snapshots", "density", "repository", "trajectories", "images", "watching"]
+IN_THE_LAB = ["transports"]
+QUICK_ROUNDS, FULL_ROUNDS = 5, 20
 
 
 def table(heading, rows):
@@ -56,45 +30,49 @@ def table(heading, rows):
 
 
 def show(name, result):
-    print(f"## {name}", *([f"Accelerator: {result['accelerator']}"] if "accelerator" in result else []), "", sep="\n")
+    accelerator = f", on {result['accelerator']}" if "accelerator" in result else ""
+    print(f"## {name} ({result['seconds']} s{accelerator})\n")
     if times := result.get("times"):
         table(["Case", "Median, ms", "p95, ms", "Rounds"], [[case, *each.values()] for case, each in times.items()])
     if targets := result.get("targets"):
-        table(["Case", "Kind", "Ours, ms", "Bound, ms", "Rule", "Met"], [each.values() for each in targets])
-    table(["Figure", "Value"], [(name, round(value, 2)) for name, value in result["figures"].items()])
+        table(["Case", "Kind", "Ours", "Bound", "Rule", "Met"], [each.values() for each in targets])
+    if figures := result.get("figures"):
+        table(["Figure", "Value"], [(name, round(value, 2)) for name, value in figures.items()])
 
 
 def main():
+    suites = QUICK + LONG + IN_THE_LAB
     parser = argparse.ArgumentParser(prog="python -m benches", description=__doc__)
-    parser.add_argument(
-        "suites",
-        nargs="*",
-        metavar="SUITE",
-        help=f"any of {', '.join(SUITES)}; by default all but the last, which is long",
-    )
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites)}")
+    parser.add_argument("--full", action="store_true", help=f"{FULL_ROUNDS} rounds, and by default the long suites too")
+    parser.add_argument("--rounds", type=int, help=f"by default {QUICK_ROUNDS}")
     parser.add_argument("--json", type=Path, default=ROOT / "benches/results/latest.json")
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(SUITES):
+    if unknown := set(arguments.suites) - set(suites):
         parser.error(f"there is no suite {', '.join(unknown)}")
-    download()
-    registry.download()
-    s3.download()
-    programs.download()
-    gvisor.download()
-    blocks.download()
+    for download in (download_all, gvisor.download, blocks.download):
+        download()
     enter_closed_network()
 
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
-    results = {
-        "host": f"{os.cpu_count()} cores of {cpu}, Linux {platform.release()}, Python {platform.python_version()}"
-    }
-    print(results["host"], end="\n\n")
+    host = f"{os.cpu_count()} cores of {cpu}, Linux {platform.release()}, Python {platform.python_version()}"
+    print(host, end="\n\n")
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    for name in arguments.suites or [name for name in SUITES if name != "repository"]:
-        results[name] = SUITES[name].measure(arguments.rounds)
+    results, failed = {"host": host}, []
+    for name in arguments.suites or QUICK + LONG * arguments.full:
+        began, module = time.monotonic(), import_module(f"benches.{'main_job' if name == 'main' else name}")
+        try:
+            result = module.measure(arguments.rounds or (FULL_ROUNDS if arguments.full else QUICK_ROUNDS))
+        except Exception:  # The other suites are still worth having.
+            traceback.print_exc()
+            failed.append(name)
+            continue
+        results[name] = result | {"seconds": round(time.monotonic() - began)}
         show(name, results[name])
         arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+    if "main" in results:
+        plot.draw(results, arguments.json.with_suffix(".svg"))
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 
 
 main()

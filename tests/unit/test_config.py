@@ -57,3 +57,9 @@ def test_the_environment_beats_the_file(tmp_path):
 def test_a_missing_file_is_an_error(tmp_path):
     with pytest.raises(Invalid, match="No such file"):
         load(tmp_path / "absent.toml", {})
+
+
+def test_a_wrong_choice_is_told_the_right_ones(tmp_path):
+    (tmp_path / "aenv.toml").write_text('machine.accelerator = "TCG"')
+    with pytest.raises(Invalid, match=r"`machine\.accelerator`; use one of 'auto', 'kvm', 'tcg'"):
+        load(tmp_path / "aenv.toml", {})
