@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
+from agentenv import full_disk
 from agentenv.errors import Damaged
 from agentenv.storage import layers, remote, zfile
 from agentenv.storage.chunk_digests import ChunkDigests
-from agentenv.storage.files import reporting_full_disk
 
 PIECE_BYTES = 1 << 20
 
@@ -46,7 +46,7 @@ def pack(source: Path, copy: Path | None = None) -> Packed:
     """A layer's blob is left at `copy`, if that is given. It is not synced."""
     chunks, digest, size, is_layer = ChunkDigests(), hashlib.sha256(), 0, _is_layer(source)
     with (
-        reporting_full_disk(f"the blob of layer {source.name}"),
+        full_disk.reporting(f"the blob of layer {source.name}"),
         closing(_content(source)) as content,
         open(copy if copy and is_layer else os.devnull, "wb") as output,
     ):

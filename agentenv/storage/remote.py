@@ -16,9 +16,9 @@ from typing import BinaryIO
 import msgspec
 import numpy as np
 
-from agentenv import errors
+from agentenv import errors, full_disk
 from agentenv.files import creating, sync
-from agentenv.storage import blobs, descriptor, fetching, files, layers, lsmt, memory
+from agentenv.storage import blobs, descriptor, fetching, layers, lsmt, memory
 from agentenv.storage.cache import CHUNK_BYTES
 from agentenv.storage.descriptor import RemoteData, home_of
 from agentenv.storage.fetching import STORED_READ_BYTES_MAX, Blob
@@ -57,7 +57,7 @@ def link(blob: Blob, layer: Path) -> None:
 
     with layers.naming(layer):
         trailer, index = blobs.read_index(blobs.Content(int(fetching.ask(data.home, fetching.Measure(blob))), read))
-    with files.reporting_full_disk(f"layer {layer.name}"), creating(layer) as scratch:
+    with full_disk.reporting(f"layer {layer.name}"), creating(layer) as scratch:
         with scratch.open("wb") as file:
             os.fchmod(file.fileno(), layers.LAYER_MODE)
             file.write(descriptor.encode(blob))
@@ -82,7 +82,7 @@ def download_blob(home: Path, blob: Blob, output: BinaryIO) -> None:
     def read(offset: int) -> bytes:
         return fetching.ask(home, fetching.ReadStored(blob, offset, min(STORED_READ_BYTES_MAX, blob.size - offset)))
 
-    with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as threads, files.reporting_full_disk(f"blob {blob.digest}"):
+    with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as threads, full_disk.reporting(f"blob {blob.digest}"):
         offsets = range(0, blob.size, STORED_READ_BYTES_MAX)
         rounds = (offsets[first : first + DOWNLOADS_AT_ONCE] for first in range(0, len(offsets), DOWNLOADS_AT_ONCE))
         if _write((piece for each in rounds for piece in threads.map(read, each)), output) != blob.digest:
@@ -106,7 +106,7 @@ def download(layer: Path) -> None:
     """
     if (blob := blob_of(layer)) is None:
         return
-    with files.reporting_full_disk(f"layer {layer.name}"), tempfile.TemporaryFile(dir=home_of(layer)) as stored:
+    with full_disk.reporting(f"layer {layer.name}"), tempfile.TemporaryFile(dir=home_of(layer)) as stored:
         download_blob(home_of(layer), blob, stored)
         with layers.naming(layer):
             _unpack(blobs.unwrap(lambda offset, size: os.pread(stored.fileno(), size, offset), blob.size), layer)

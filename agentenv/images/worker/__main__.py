@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from agentenv import linux
-from agentenv.errors import AgentEnvError, Invalid, NoSpace, TooLarge
+from agentenv import full_disk, linux
+from agentenv.errors import AgentEnvError, Invalid, TooLarge
 from agentenv.images.members import DAMAGE, Members
 from agentenv.images.worker.disk import Disk
 from agentenv.images.worker.ext4 import Ext4
@@ -66,10 +66,10 @@ def write_layer(output_fd: int, output_bytes_max: int, groups: int, lower: list[
 
 def fail(error: BaseException | None) -> None:
     match error:
-        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
-            error = NoSpace("the server's disk is full")
         case OSError(errno=errno.EFBIG):
             error = TooLarge("unpacked, the image is over this server's limit, [image] max_size_gb")
+        case _ if full_disk.is_cause_of(error):
+            error = full_disk.refusal()
         case MemoryError():
             error = TooLarge(f"its names and attributes need over {MEMORY_BYTES_MAX >> 30} GiB of memory")
         case _ if isinstance(error, DAMAGE):
