@@ -1,4 +1,4 @@
-"""Keys, quotas, secrets and the list of volumes for a whole fleet: sealed in etcd, with a copy in each node's memory."""
+"""A fleet's keys, quotas, secrets and list of volumes: sealed in etcd, with a copy in each node's memory."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar

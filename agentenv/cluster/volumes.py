@@ -1,4 +1,4 @@
-"""Volumes for a whole fleet. Each stays on the node that made it, and other nodes pass their guests' NFS calls there."""
+"""A fleet's volumes. Each stays on the node that made it, and other nodes pass their guests' NFS calls there."""
 
 import errno
 from collections.abc import Awaitable, Callable, Collection

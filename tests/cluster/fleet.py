@@ -25,6 +25,7 @@ from tests.shared_repository import NO_POOLS, on_s3, seeded_bucket
 
 LEASE_SECONDS = 10
 HUB = "10.77.0.1"  # The closed namespace's own address.
+NOT_ROOT = ["unshare", "--map-user=65534"]  # With no privilege, but still able to read this checkout.
 SERVER = [sys.executable, "-m", "agentenv.server"]
 
 
@@ -51,7 +52,7 @@ class Host:
     def __init__(self, number):
         self.address, self._link = f"10.77.0.{number}", f"fleet{number}"
         holder = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
-        self._holder = subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._holder = subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
         self._holder.stdout.readline()
         self.enter = ["nsenter", f"--net=/proc/{self._holder.pid}/ns/net"]
         run(
@@ -92,7 +93,7 @@ class Part:
     def __init__(self, role, directory, address, config, variables, enter=()):
         self.role, self.address, self.config = role, address, config
         self._file = directory / f"{role}-{address}.toml"
-        self._command, self._variables = [*enter, *SERVER, "--config", self._file, role], variables
+        self._command, self._variables = [*enter, *NOT_ROOT, *SERVER, "--config", self._file, role], variables
         self.url, self.process = f"http://{address}", None
 
     @property
