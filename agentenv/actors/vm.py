@@ -116,7 +116,12 @@ class Vm:
     def hang_up(self, why: str) -> None:
         """Fail all that is using the channel. The next user greets the guest anew."""
         self.vmm.hang_up(why)
-        self._nursery.start_soon(self.channel.run)
+        self._start_soon(self.channel.run)
+
+    def _start_soon(self, job: Callable[[], Awaitable[None]]) -> None:
+        """An owner that is cancelled during a commit gets here when `attend` has ended. The next one adopts the VM."""
+        with suppress(RuntimeError):
+            self._nursery.start_soon(job)
 
     async def run(self) -> None:
         """Let the CPUs run. The guest's user processes stay frozen until `wake`."""
@@ -144,7 +149,7 @@ class Vm:
         """Follows `run`. No need to wait: the agent takes requests in order, so any later one finds it awake."""
         awake = self.channel.wake(identity, continued_ns=None if self._never_stopped else self.vmm.continued_ns)
         self._never_stopped = False
-        self._nursery.start_soon(_report_failure, awake)
+        self._start_soon(partial(_report_failure, awake))
 
     async def stop(self, *, flush_disk: bool = False, ask_agent: bool = True) -> None:
         """Bring the guest to rest: from the return on nothing writes to its disk, nor, if asked, to its memory."""
