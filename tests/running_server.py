@@ -39,12 +39,13 @@ def _client_variables(url, api_key):
 
 
 def eventually(check, seconds=30):
-    """Call `check` until it is true or stops raising AssertionError, and return its result."""
+    """Call `check` until it is true, and return its result. A named function may assert instead, and return None."""
+    may_assert = getattr(check, "__name__", "") != "<lambda>"
     deadline = time.monotonic() + seconds * (10 if "IN_LAB" in os.environ else 1)
     while True:
         try:
             result = check()
-            assert result or result is None, f"{check} gave {result!r}"
+            assert result or (result is None and may_assert), f"{check} gave {result!r}"
             return result
         except AssertionError:
             if time.monotonic() > deadline:
