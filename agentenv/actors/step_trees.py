@@ -123,6 +123,9 @@ class Trees:
     def steps(self, root: str) -> list[Step]:
         return list(self._trees.get(root, {}).values())
 
+    def kits(self) -> set[str]:
+        return {step.snapshot.kit for step in self._table.all() if step.snapshot}
+
     def head(self, sandbox: Sandbox) -> Step | None:
         """The step that the sandbox's present state comes from."""
         return self.get(self._heads.get(sandbox.id) or (sandbox.origin.step if sandbox.origin else None))
