@@ -1,5 +1,6 @@
 """An actor for each block device. The storage daemon serves the bytes, and remembers the stack across restarts."""
 
+import os
 from typing import assert_never
 
 from agentenv.actors.layer import Layers
@@ -15,6 +16,9 @@ class Open(Message["DeviceMessage", int], frozen=True):
     """Create the device, empty, and reply with a descriptor that the asker closes."""
 
     size_bytes: int
+
+    def discard(self, reply: int) -> None:
+        os.close(reply)
 
 
 class Bind(Message["DeviceMessage", None], frozen=True):

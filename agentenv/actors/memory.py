@@ -21,6 +21,9 @@ class Map(Message["Map", MemoryFile], frozen=True):
     stack: Stack
     whole_file: bool
 
+    def discard(self, reply: MemoryFile) -> None:
+        os.close(reply.fd)
+
 
 def device_of(stack: Stack) -> str:
     return hashlib.sha256(" ".join(stack).encode()).hexdigest()[:24]

@@ -19,8 +19,8 @@ from typing import assert_never
 
 import msgspec
 
-from agentenv import errors
-from agentenv.storage import fetching, files, keeper, protocol
+from agentenv import errors, full_disk
+from agentenv.storage import fetching, keeper, protocol
 from agentenv.storage.batch import Batch, BatchingStacks
 from agentenv.storage.devices import Device, Devices
 from agentenv.storage.fuse import FuseTransport
@@ -37,7 +37,9 @@ class Ublk:
     """That transport, which starts when a device first needs it. Until then the loop waits in its poller."""
 
     def __init__(self, host: Host, devices: Devices, parking: Parking, batch: Batch, poller: select.epoll) -> None:
-        self._start = partial(Disks, host, devices, partial(UblkTransport, parking, batch, poller))
+        self._start = partial(
+            Disks, host, devices, partial(UblkTransport, parking, devices.waiting_writes, batch, poller)
+        )
         self._poller = poller
         self.disks: Disks | None = None
         if host.directory.exists():
@@ -69,7 +71,7 @@ class Control:
 
     def answer(self, line: bytes) -> bytes:
         try:
-            with files.reporting_full_disk("a device's files"):
+            with full_disk.reporting("a device's files"):
                 return protocol.encode(protocol.Reply(self._carry_out(self._decode(line))))
         except errors.AgentEnvError as error:
             failure = protocol.Failure.of(error)
@@ -183,7 +185,9 @@ def serve(home: Path, keeper_pid: int, parent: int, fuse: int, root: int, listen
     while True:
         if parking.unsent:
             parking.send_due_at_intervals()
-        for fd, events in ublk.poll(fetching.RETRY_SECONDS_MIN if parking.unsent else None):
+        if devices.waiting_writes:
+            devices.waiting_writes.retry_at_intervals()
+        for fd, events in ublk.poll(fetching.RETRY_SECONDS_MIN if parking.unsent or devices.waiting_writes else None):
             if fd == fuse:
                 transport.serve()
             elif fd == parking.fileno():

@@ -19,6 +19,7 @@ from agentenv.storage.image import Image
 from agentenv.storage.stacks import Stacks
 from agentenv.storage.trace import Recording
 from agentenv.storage.upper import log_path
+from agentenv.storage.waiting_writes import WaitingWrites
 
 RECORD_VERSION = 1
 
@@ -101,6 +102,7 @@ class Devices:
         """Load the devices in `directory`, and delete what an interrupted create or remove left there."""
         self.by_node: dict[int, Device] = {}
         self.by_name: dict[str, Device] = {}
+        self.waiting_writes = WaitingWrites()
         self._directory = directory
         self._stacks = stacks
         foreign = set()
@@ -144,6 +146,7 @@ class Devices:
     def remove(self, name: str) -> Device | None:
         if device := self.by_name.get(name):
             device.remove()
+            self.waiting_writes.abandon(device.node)
             del self.by_name[name], self.by_node[device.node]
         return device
 

@@ -31,7 +31,7 @@ class _Parked(Exception):
 
 class FuseTransport(Transport):
     def __init__(self, connection: int, devices: Devices, parking: Parking) -> None:
-        super().__init__(parking)
+        super().__init__(parking, devices.waiting_writes)
         self._connection = connection
         self._devices = devices.by_node
         # A write's data starts on a page boundary, where it is copied fastest.
@@ -110,15 +110,21 @@ class FuseTransport(Transport):
 
     def _write(self, node: int) -> bytes:
         offset, size = TRANSFER.unpack_from(self._request, REQUEST.size)
-        self._device(node, writing=True).image().write(self._request[_DATA_AT : _DATA_AT + size], offset)
-        return kernel.WRITTEN.pack(size)
+        return self._change(node, self._request[_DATA_AT : _DATA_AT + size], offset, kernel.WRITTEN.pack(size))
 
     def _fallocate(self, node: int) -> bytes:
         offset, size, mode = kernel.FALLOCATE.unpack_from(self._request, REQUEST.size)
         if mode & ~_KEEP_SIZE not in (_PUNCH_HOLE, _ZERO_RANGE):
             raise OSError(errno.EOPNOTSUPP, "a device can only discard")
-        self._device(node, writing=True).image().discard(offset, size)
-        return b""
+        return self._change(node, size, offset, b"")
+
+    def _change(self, node: int, data: memoryview | int, offset: int, answer: bytes) -> bytes:
+        device = self._device(node, writing=True)
+        if self._write_now(device, data, offset):
+            return answer
+        unique = REQUEST.unpack_from(self._request)[2]
+        self._write_later(device, data, offset, lambda status: self._reply(unique, status, b"" if status else answer))
+        raise _Parked
 
     def _lookup(self, _: int) -> bytes:
         size, _, _, _, uid = REQUEST.unpack_from(self._request)

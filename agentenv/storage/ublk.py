@@ -17,6 +17,7 @@ from agentenv.storage.ring import Ring
 from agentenv.storage.stacks import fill_zeros
 from agentenv.storage.transport import Transport
 from agentenv.storage.ublk_kernel import COMMIT_AND_FETCH, DATA_AT, DATA_TAG_SHIFT, DEPTH, REQUEST, TAGGED
+from agentenv.storage.waiting_writes import WaitingWrites
 
 BATCH_READS_MIN, BATCH_READS_MAX = 16, 256
 BATCH_READ_BYTES_MAX = 16 << 10  # For larger ones, the kernel's read-ahead does as well.
@@ -38,8 +39,8 @@ class Queue:
 class UblkTransport(Transport):
     """The kernel takes a queue's commands only from the thread that sent the first, so one thread does all this."""
 
-    def __init__(self, parking: Parking, batch: Batch, poller: select.epoll) -> None:
-        super().__init__(parking)
+    def __init__(self, parking: Parking, writes: WaitingWrites, batch: Batch, poller: select.epoll) -> None:
+        super().__init__(parking, writes)
         self._ring = Ring(1024, 16384)
         self._poller = poller
         self._batch, self._batch_ring = batch, Ring(BATCH_READS_MAX, 16 * BATCH_READS_MAX)
@@ -125,15 +126,19 @@ class UblkTransport(Transport):
             elif operation == kernel.WRITE:
                 if os.preadv(queue.fd, (data := self._data[:size],), DATA_AT + (tag << DATA_TAG_SHIFT)) != size:
                     raise OSError(errno.EIO, "the kernel gave only a part of a write")
-                device.image().write(data, offset)
-                self._commit(queue, tag, size)
+                self._change(queue, tag, device, data, offset, size)
             elif operation in (kernel.DISCARD, kernel.WRITE_ZEROES):
-                device.image().discard(offset, size)
-                self._commit(queue, tag, 0)
+                self._change(queue, tag, device, size, offset, 0)
             else:
                 raise OSError(errno.EOPNOTSUPP, "a device can only read, write and discard")
         except Exception as error:
             self._commit(queue, tag, -self._errno_of(error, device))
+
+    def _change(self, queue: Queue, tag: int, device: Device, data: memoryview | int, offset: int, result: int) -> None:
+        if self._write_now(device, data, offset):
+            self._commit(queue, tag, result)
+        else:
+            self._write_later(device, data, offset, lambda status: self._commit(queue, tag, -status or result))
 
     def _reply(self, queue: Queue, tag: int, data: memoryview | None) -> None:
         try:
