@@ -1,5 +1,6 @@
 """The durable record of each sandbox: it says what should exist, and an actor's start makes it so."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 from agentenv.errors import NotFound
@@ -18,9 +19,34 @@ class Records:
         self.table = Table(database, "sandboxes", Sandbox)  # Lately ended ones too, to say what became of them.
         self.sandboxes = _Live(self.table)
         self.write: Callable[[Sandbox], Awaitable[None]] = self.store  # A fleet puts its bindings in between.
+        # So that frequent work need not pass over all that are paused or have ended.
+        self.running: dict[str, Sandbox] = {}
+        self.count_by_team: Counter[str] = Counter()
+        self._families: dict[str, dict[str, Sandbox]] = {}
+        for sandbox in self.sandboxes.all():
+            self._index(sandbox)
 
     async def store(self, sandbox: Sandbox) -> None:
         await self.table.put(sandbox.id, sandbox)
+        self._index(sandbox)
+
+    def family(self, root: str) -> list[Sandbox]:
+        """The running and paused sandboxes of one tree."""
+        return list(self._families.get(root, {}).values())
+
+    def _index(self, sandbox: Sandbox) -> None:
+        family = self._families.setdefault(sandbox.root, {})
+        if family.pop(sandbox.id, None):
+            self.count_by_team[sandbox.settings.team] -= 1
+        if not sandbox.ending:
+            family[sandbox.id] = sandbox
+            self.count_by_team[sandbox.settings.team] += 1
+        elif not family:
+            del self._families[sandbox.root]
+        if sandbox.state == "running":
+            self.running[sandbox.id] = sandbox
+        else:
+            self.running.pop(sandbox.id, None)
 
     def find(self, sandbox_id: str, team: str | None = None) -> Sandbox:
         """A running or paused sandbox. Another team's does not exist."""
