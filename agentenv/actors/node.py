@@ -313,7 +313,7 @@ class Node:
         wanted = _starting(sandbox_id, snapshot, settings, context, request.timeout_seconds)
         self.extension.check(settings.extension_params)
         steps_kept(settings.metadata)
-        if wanted.id in self.records.table and wanted.id not in self.records.sandboxes:
+        if key and await self._is_spent(wanted.id):
             raise Conflict("the sandbox that this Idempotency-Key made has ended; use a new key")
         if wanted.id not in self.records.table:
             self.check_room()
@@ -322,6 +322,12 @@ class Node:
         if (made.settings.template_id, made.settings.metadata) != (settings.template_id, settings.metadata):
             raise Conflict("this Idempotency-Key was used for a different request; use a new key")
         return made
+
+    async def _is_spent(self, sandbox_id: str) -> bool:
+        """The repository may remember an id for longer, and a new sandbox's first pause would then seem taken."""
+        if sandbox_id not in self.records.table and self.repository.shared:
+            return bool(await self._host.custodian.look_up(sandbox_id)) and sandbox_id not in self.records.sandboxes
+        return sandbox_id in self.records.table and sandbox_id not in self.records.sandboxes
 
     async def _fork(self, request: Fork) -> list[Sandbox | AgentEnvError]:
         async def start_child() -> Sandbox | AgentEnvError:
