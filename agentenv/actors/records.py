@@ -19,6 +19,7 @@ class Records:
         self.table = Table(database, "sandboxes", Sandbox)  # Lately ended ones too, to say what became of them.
         self.sandboxes = _Live(self.table)
         self.write: Callable[[Sandbox], Awaitable[None]] = self.store  # A fleet puts its bindings in between.
+        self.starting: dict[str, Sandbox] = {}  # On their way to running. `quotas` lists them.
         # So that frequent work need not pass over all that are paused or have ended.
         self.running: dict[str, Sandbox] = {}
         self.count_by_team: Counter[str] = Counter()
