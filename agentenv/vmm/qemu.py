@@ -15,9 +15,7 @@ from agentenv.storage.lsmt import Integers
 from agentenv.storage.memory import Ram, written_pages
 from agentenv.vmm import cpu, kit
 from agentenv.vmm.channel import Channel
-from agentenv.vmm.driver import KERNEL_ARGUMENTS, Hardware, Vmm, VmmError, VmmGone
-from agentenv.vmm.driver import STATE_BYTES_MAX as STATE_BYTES_MAX
-from agentenv.vmm.driver import MemoryFile as MemoryFile
+from agentenv.vmm.driver import KERNEL_ARGUMENTS, STATE_BYTES_MAX, Hardware, Vmm, VmmError, VmmGone
 from agentenv.vmm.jail import Jail
 from agentenv.vmm.process import Process
 from agentenv.vmm.qmp import Monitor

@@ -33,7 +33,7 @@ def test_the_trial_boots_the_kernel_and_gives_up_on_one_that_takes_too_long():
 
 async def test_a_baseline_hides_the_rest_of_the_cpu():
     baseline = set(cpu.BASELINES["x86-64-v3"])
-    beyond = set(cpu.host_cpu().features) - baseline
+    beyond = set(cpu.host_cpu().features) - baseline - {"sse", "sse2"}  # Every x86-64 has those two.
     async with bare_vm(accelerator="kvm", cpu="x86-64-v3", seconds=SECONDS_MAX) as vm:
         seen = set((await run_script(vm.channel, "grep -m1 ^flags /proc/cpuinfo")).decode().split())
     assert (baseline - seen, bool(beyond), seen & beyond) == (set(), True, set())
