@@ -17,6 +17,15 @@ fail() {
     exit 1
 }
 
+# The tree's name is no secret, so in a place like /tmp anyone could have made it first, or could swap it.
+require_ours() {
+    case $(stat -c '%A %u' -- "$1") in
+    d???????w[x-]\ *) ;;
+    d*\ 0 | d*\ "$(id -u)") return ;;
+    esac
+    fail "another user could change $1; set AENV_UNPACK_PATH to a directory of your own"
+}
+
 [ -d "$tree" ] || (
     [ "$(uname -sm)" = "@SYSTEM@" ] || fail "this file is for @SYSTEM@; elsewhere, install with pip"
     umask 022
@@ -24,10 +33,13 @@ fail() {
         fail "cannot write to $parent; set AENV_UNPACK_PATH to another directory"
     trap 'rm -rf "$scratch"' EXIT
     trap 'exit 1' HUP INT TERM
+    require_ours "$parent/."
     tail -n +@ARCHIVE_LINE@ "$0" | tar -xzo -C "$scratch" || fail "cannot unpack: $0 is damaged, or the disk is full"
     "$scratch/bin/python3" -c "" || fail "cannot run: it needs @LIBC@ or later, and $parent mounted without noexec"
     chmod 755 "$scratch"
     sync -f "$scratch"
     mv -T "$scratch" "$tree" 2>/dev/null || [ -d "$tree" ] # Another run may have been quicker.
 )
+require_ours "$parent/."
+require_ours "$tree"
 exec "$tree/bin/python3" "$tree/bin/$name" "$@"

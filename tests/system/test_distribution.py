@@ -119,6 +119,29 @@ def test_a_program_is_unpacked_whole_or_not_at_all(dist, tmp_path):
     shutil.rmtree(unpacked)
 
 
+def test_a_program_runs_nothing_that_another_user_could_have_planted(tmp_path):
+    def launch():
+        environment = os.environ | {"AENV_UNPACK_PATH": str(shared)}
+        done = subprocess.run(["sh", ROOT / "deploy/launcher.sh"], env=environment, capture_output=True, text=True)
+        return done.stdout + done.stderr
+
+    shared = tmp_path / "shared"
+    tree = shared / "@NAME@-@DIGEST@"
+    (tree / "bin").mkdir(parents=True)
+    (tree / "bin/python3").symlink_to("/bin/echo")
+    shared.chmod(0o1777)
+    assert launch() == f"{tree}/bin/@NAME@\n"
+    for theirs in (tree, shared):
+        os.chown(theirs, 65534, -1)
+        assert f"another user could change {theirs}" in launch()
+        os.chown(theirs, 0, -1)
+    shared.chmod(0o777)
+    assert f"another user could change {shared}" in launch()
+    shared.chmod(0o1777)
+    tree.symlink_to(tree.rename(tmp_path / "elsewhere"))
+    assert f"another user could change {tree}" in launch()
+
+
 def test_the_unit_and_the_scripts_pass_their_checkers(tmp_path):
     unit = (ROOT / "deploy/aenv-server.service").read_text()
     assert "\nKillMode=process\n" in unit
