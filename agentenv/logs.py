@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from agentenv.errors import Invalid
 
 _FORMAT_VARIABLE = "AENV_LOG_FORMAT"
 _FORMATS = {"auto": "auto", "json": "json", "text": "text", "compact": "text", "pretty": "text"}
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # But for tabs and line ends, which tracebacks have.
 
 Origin = dict[str, Any]  # What a piece of work is for, as fields of the log.
 _origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
@@ -54,9 +56,9 @@ def configure(config: LogConfig, environment: Mapping[str, str]) -> None:
     if asked not in _FORMATS:
         raise Invalid(f"{_FORMAT_VARIABLE} must be one of {', '.join(_FORMATS)}, not {asked!r}")
     is_terminal = sys.stderr.isatty()
-    render: Processor = _as_json
+    render: list[Processor] = [_as_json]
     if _FORMATS[asked] == "text" or (asked == "auto" and is_terminal):
-        render = structlog.dev.ConsoleRenderer(colors=is_terminal)
+        render = [_without_controls, structlog.dev.ConsoleRenderer(colors=is_terminal)]
     structlog.configure(
         processors=[
             _add_origin,
@@ -64,7 +66,7 @@ def configure(config: LogConfig, environment: Mapping[str, str]) -> None:
             structlog.processors.TimeStamper("iso"),
             # As plain text, since the richer forms show local variables, and some of those are secrets.
             structlog.processors.format_exc_info,
-            render,
+            *render,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(config.level),
         logger_factory=lambda *_: _Stderr(),
@@ -76,6 +78,14 @@ def configure(config: LogConfig, environment: Mapping[str, str]) -> None:
 
 def _add_origin(_logger: object, _method: str, line: EventDict) -> EventDict:
     return origin() | dict(line)
+
+
+def _without_controls(_logger: object, _method: str, line: EventDict) -> EventDict:
+    """Errors quote guests, who must not drive the operator's terminal."""
+    return {
+        key: _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], value) if isinstance(value, str) else value
+        for key, value in line.items()
+    }
 
 
 def _as_json(_logger: object, _method: str, line: EventDict) -> str:

@@ -15,11 +15,11 @@ import logging, os, structlog
 from agentenv import logs
 logs.configure(logs.LogConfig(), os.environ)
 def fail(password):
-    raise ValueError("no")
+    raise ValueError("no\\x1b[2J")
 try:
     fail("hun" + "ter2")
 except ValueError:
-    structlog.get_logger().exception("two\\nlines", name="\\udcff")
+    structlog.get_logger().exception("two\\nlines", name="\\udcff", said="\\x1b]0;x\\x07\\x9b")
 logging.getLogger("library").warning("from %s", "elsewhere")
 """
 
@@ -40,6 +40,7 @@ def test_each_event_is_one_line_of_json_with_no_local_variable():
 def test_the_variable_chooses_text():
     text = written(AENV_LOG_FORMAT="Compact")
     assert "[warning" in text and "ValueError: no" in text and "hunter2" not in text
+    assert text.replace("\n", "").isprintable()
     with pytest.raises(Invalid, match="AENV_LOG_FORMAT must be one of"):
         logs.configure(logs.LogConfig(), {"AENV_LOG_FORMAT": "xml"})
 
