@@ -24,7 +24,10 @@ _END_OF_STREAM = 2
 _SIGNALS = {
     "hangup": 1, "interrupt": 2, "quit": 3, "illegal instruction": 4, "trace/breakpoint trap": 5, "aborted": 6,
     "bus error": 7, "floating point exception": 8, "killed": 9, "user defined signal 1": 10, "segmentation fault": 11,
-    "user defined signal 2": 12, "broken pipe": 13, "alarm clock": 14, "terminated": 15,
+    "user defined signal 2": 12, "broken pipe": 13, "alarm clock": 14, "terminated": 15, "stack fault": 16,
+    "cpu time limit exceeded": 24, "file size limit exceeded": 25, "virtual timer expired": 26,
+    "profiling timer expired": 27, "i/o possible": 29, "power failure": 30, "bad system call": 31,
+    **{f"real-time signal {number - 34}": number for number in range(34, 65)},
 }  # fmt: skip
 
 

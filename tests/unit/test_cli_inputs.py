@@ -1,13 +1,14 @@
 """What `aenv` makes of users' files and of a guest's words, with no server."""
 
 import codecs
+import signal
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 
-from agentenv.cli import credentials, display
+from agentenv.cli import credentials, display, envd
 from agentenv.cli.api import only_match
 from agentenv.cli.commands.files import Copy
 from agentenv.cli.commands.steps import drawn
@@ -89,6 +90,19 @@ def test_a_guests_listing_cannot_lead_out_of_a_download(listing, tmp_path):
     guest = SimpleNamespace(files=lambda *_, **__: {"entries": listing})
     with pytest.raises(Failure, match="which is not in /top"):
         Copy(guest, entry("/top", "d"), tmp_path / "copy")
+
+
+def test_a_private_directory_stays_private_in_a_download(tmp_path):
+    guest = SimpleNamespace(envd=None, files=lambda *_, **__: {"entries": [entry("/top/.ssh", "d", mode=0o2500)]})
+    Copy(guest, entry("/top", "d", mode=0o700), tmp_path / "copy").make()
+    assert [(tmp_path / each).stat().st_mode & 0o7777 for each in ("copy", "copy/.ssh")] == [0o700, 0o700]
+
+
+def test_every_signal_that_ends_a_command_has_its_number():
+    harmless = {
+        getattr(signal, f"SIG{name}") for name in ["CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "WINCH"]
+    }
+    assert {signal.strsignal(each).lower(): each for each in signal.valid_signals() - harmless} == envd._SIGNALS
 
 
 def test_columns_line_up_past_wide_characters():

@@ -107,13 +107,13 @@ class Copy:
     def __init__(self, guest: Guest, top: Json, target: Path) -> None:
         self._guest, self._target = guest, target
         self._root = PurePosixPath(top.get("symlinkTarget") or top["path"])
-        self.directories: set[Path] = set()
+        self.directories: dict[Path, Json] = {}
         self.files: dict[Path, Json] = {}
         self.links: dict[Path, str] = {}
         if target.exists() and not (target.is_dir() if _is_directory(top) else target.is_file()):
             raise Failure(f"{target} exists, and is not a {'directory' if _is_directory(top) else 'plain file'}")
         if _is_directory(top):
-            self.directories.add(target)
+            self.directories[target] = top
             for entry in guest.files("ListDir", path=str(self._root), depth=DEPTH_MAX)["entries"]:
                 self._add(entry)
         else:
@@ -124,7 +124,7 @@ class Copy:
         for path in sorted(self.directories):
             if path.is_symlink():
                 raise Failure(f"{path} is a link, and nothing is written through one")
-            path.mkdir(exist_ok=True)
+            path.mkdir(self.directories[path]["mode"] & 0o777 | 0o700, exist_ok=True)
         envd, total_bytes = self._guest.envd, sum(int(entry["size"]) for entry in self.files.values())
         with display.Progress(self._target.name, total_bytes) as progress:
             for path, entry in self.files.items():
@@ -139,7 +139,7 @@ class Copy:
         if path is None or path == self._target or path.parent not in self.directories:
             raise Failure(f"the sandbox listed {entry['path']!r}, which is not in {self._root}")
         if kind == "d":
-            self.directories.add(path)
+            self.directories[path] = entry
         elif kind == "-":
             self.files[path] = entry
         elif kind == "l" and (to := self._inside(entry["symlinkTarget"])):
