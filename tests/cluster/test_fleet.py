@@ -19,6 +19,8 @@ from tests.guest_web_server import PORT
 from tests.running_server import eventually
 from tests.system.test_proxy import serving
 
+PARK_AT_ONCE = "park_after_idle_secs = 0.1\n"  # A spilled parent would queue for memory, and its fork behind it.
+
 
 def test_creates_take_turns_and_either_gateway_reaches_and_pages_them_all(fleet, api):
     made = [Sandbox.create(timeout=600) for _ in range(6)]
@@ -137,7 +139,9 @@ def test_what_a_full_node_cannot_start_goes_to_the_others(fleet, api):
 
     roomy = node.config
     try:
-        restart(f"{roomy}[orchestrator]\nmin_available_memory_mib = 1000000000\nadmission_wait_secs = 0.1\n")
+        restart(
+            f"{roomy}[orchestrator]\nmin_available_memory_mib = 1000000000\nadmission_wait_secs = 0.1\n{PARK_AT_ONCE}"
+        )
         forks = api.post(f"/sandboxes/{parent.sandbox_id}/fork", json={"count": 2}).json()
         children = [Sandbox.connect(each["sandbox"]["sandboxID"]) for each in forks]
         assert {fleet.node_of(each) for each in children} == set(fleet.nodes[:2])
