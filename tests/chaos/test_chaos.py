@@ -33,3 +33,9 @@ def test_a_power_loss_really_discards_what_was_not_synced():
     status, output = chaos("--without-syncs --faults 2 --cycles 0 --settings plain --kinds power --operations resume")
     assert status == 1
     assert "is damaged" in output
+
+
+def test_an_actor_that_is_killed_while_it_commits_loses_no_sandbox():
+    aim = r"--kinds actor --operations pause resume spill rollback --steps \bstore"
+    status, output = chaos(f"--faults 8 --cycles 0 --settings plain {aim}")
+    assert (status, " store+" in output) == (0, True)
