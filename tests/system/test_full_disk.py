@@ -1,6 +1,5 @@
 """A server whose home is on a disk that really fills."""
 
-import errno
 import subprocess
 from contextlib import contextmanager
 
@@ -9,40 +8,35 @@ from e2b import Sandbox
 
 from agentenv import linux
 from tests import running_server as servers
+from tests.chaos.disk import new_disk
 from tests.running_server import eventually
 from tests.shared_repository import NO_POOLS
 
 
 @pytest.fixture
-def small(tmp_path, monkeypatch):
-    (disk := tmp_path / "disk").mkdir()
-    linux.mount("tmpfs", str(disk), "tmpfs", options="size=900m")
-    monkeypatch.setattr(servers, "CACHE", disk)
-    try:
-        with servers.running_server(NO_POOLS + "[snapshot]\nmin_free_mb = 16\n") as server:
-            yield server
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
+def disk(tmp_path):
+    """Not a tmpfs, where a guest needs room even to touch a page of its memory."""
+    with new_disk(tmp_path / "disk", 1200) as disk:
+        yield disk
+
+
+@pytest.fixture
+def small(disk, monkeypatch):
+    monkeypatch.setattr(servers, "CACHE", disk.path)
+    with servers.running_server(NO_POOLS + "[snapshot]\nmin_free_mb = 16\n") as server:
+        yield server
 
 
 @contextmanager
-def filled(server):
-    """Gives a function that also takes what has been freed since."""
-
-    def fill():
-        with pytest.raises(OSError, match=f"Errno {errno.ENOSPC}"):
-            while True:
-                file.write(bytes(1 << 20))
-
-    with (server.home / "filler").open("ab", buffering=0) as file:
-        try:
-            fill()
-            yield fill
-        finally:
-            file.truncate(0)
+def filled(disk):
+    try:
+        disk.fill()
+        yield
+    finally:
+        disk.make_room()
 
 
-def test_a_full_disk_fails_captures_harms_nothing_and_lets_sandboxes_be_killed(small):
+def test_a_full_disk_fails_captures_harms_nothing_and_lets_sandboxes_be_killed(small, disk):
     server = small
     stored, running, doomed = (Sandbox.create(timeout=600) for _ in range(3))
     for each in (stored, running):
@@ -50,19 +44,36 @@ def test_a_full_disk_fails_captures_harms_nothing_and_lets_sandboxes_be_killed(s
     stored.pause()
     reserve = server.home / "records.reserve"
     reserved = reserve.stat().st_size
-    with filled(server) as fill:
+    with filled(disk):
         refused = server.http.post("/sandboxes", json={"templateID": "base"})
         assert (refused.status_code, "nearly full" in refused.text) == (507, True)
         for verb in ("pause", "snapshots"):
             failed = server.http.post(f"/sandboxes/{running.sandbox_id}/{verb}", json={})
             assert failed.status_code == 507, failed.text
-            fill()
+            disk.fill()
         assert doomed.kill()
         assert reserve.stat().st_size < reserved
     assert eventually(lambda: not server.record(doomed).vm)
     running.pause()
     for each in (stored, running):
         assert each.connect().commands.run("cat note /dev/shm/note").stdout == "whole\nwhole\n"
+
+
+def test_a_guests_writes_wait_for_room_and_it_can_be_killed_meanwhile(small, disk):
+    patient, doomed = (Sandbox.create(timeout=600) for _ in range(2))
+    script = "head -c 8M /dev/urandom > /dev/shm/data; read; dd if=/dev/shm/data of=data bs=1M oflag=direct"
+    writers = [each.commands.run(script, background=True, stdin=True, timeout=0) for each in (patient, doomed)]
+    vmm, log = small.vmm_of(doomed), small.home / "devices/daemon.log"
+    log.write_text("So that it has a block with room in it.\n")
+    with filled(disk):
+        for each, writer in zip((patient, doomed), writers, strict=True):
+            each.commands.send_stdin(writer.pid, "\n")
+        eventually(lambda: "writes wait for room" in log.read_text(), 120)
+        assert small.http.post(f"/sandboxes/{patient.sandbox_id}/pause").status_code == 507
+        assert doomed.kill()
+        eventually(lambda: vmm not in small.processes())
+    assert writers[0].wait().exit_code == 0
+    patient.commands.run("dd if=data bs=1M iflag=direct | cmp - /dev/shm/data")
 
 
 def test_a_snapshot_whose_template_cannot_be_written_is_not_kept(server, sandbox):
