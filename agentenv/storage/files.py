@@ -1,14 +1,10 @@
 """File operations that the storage modules share."""
 
 import ctypes
-import errno
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from agentenv import errors, linux
-
-NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # Runs slow file work outside the serving loop, in the order given. So a descriptor is closed only after its other work.
 Later = Callable[[Callable[[], object]], object]
@@ -31,13 +27,3 @@ def read_all(fd: int, buffer: memoryview, offset: int) -> None:
 def punch_hole(fd: int, offset: int, size: int) -> None:
     result = linux.libc.fallocate(fd, _FALLOC_KEEP_SIZE_AND_PUNCH, ctypes.c_int64(offset), ctypes.c_int64(size))
     linux.checked(result, "punch a hole")
-
-
-@contextmanager
-def reporting_full_disk(what: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in NO_SPACE:
-            raise errors.NoSpace(f"the host's disk has no room for {what}: {error.strerror}") from error
-        raise
