@@ -1,5 +1,6 @@
 """Small ways to wait that keep an expected error plain, so that it can be a reply."""
 
+import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, TypeVarTuple
@@ -38,9 +39,21 @@ async def in_thread(function: Callable[[*Ts], T], *arguments: *Ts) -> T:
     """Run blocking work. Once begun it finishes, even if the caller is cancelled."""
     try:
         with full_disk.reporting():
-            return await trio.to_thread.run_sync(function, *arguments)
+            return await trio.to_thread.run_sync(_holding_nothing_on_failure, function, *arguments)
     except OSError as error:
         raise AgentEnvError(f"the host refused: {error}") from error
+
+
+def _holding_nothing_on_failure(function: Callable[[*Ts], T], *arguments: *Ts) -> T:
+    """An error lives until the next collection, and its frames would keep deleted layers mapped, on a full disk."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        link: BaseException | None = error
+        while link:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        raise
 
 
 @contextmanager
