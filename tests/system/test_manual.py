@@ -8,6 +8,7 @@ import click
 import pytest
 
 from agentenv.cli.main import aenv as program
+from agentenv.http.control.app import ROUTES
 from tests.aenv import Aenv, local_home
 from tests.prepared import ROOT
 from tests.registry import busybox_image, running_registry
@@ -66,3 +67,15 @@ def test_the_cli_page_names_every_command_and_no_flag_that_is_gone():
     commands += [each for group in commands if isinstance(group, click.Group) for each in group.commands.values()]
     flags = {flag for each in commands for option in each.params for flag in (*option.opts, *option.secondary_opts)}
     assert set(re.findall(r"(?<![-\w])--[a-z][a-z-]+", page)) - flags == {"--help"}
+
+
+def test_the_api_page_lists_our_own_routes_and_none_that_is_gone():
+    def plain(path):
+        return re.sub(r"\{\w+\}", "{}", path)
+
+    spans = re.findall(r"((?:`[A-Z]+`, )*`[A-Z]+) (/[^`?]*)", (ROOT / "docs/api.md").read_text())
+    listed = {(method, plain(path)) for methods, path in spans for method in re.findall("[A-Z]+", methods)}
+    areas = {(each.method, plain(each.template)): each.handler.__module__.rpartition(".")[2] for each in ROUTES}
+    e2bs = {"listing", "sandboxes", "secrets", "snapshots", "template_builds", "templates", "volumes"}
+    assert {route for route, area in areas.items() if area not in e2bs} - listed == set()
+    assert listed - set(areas) == set()
