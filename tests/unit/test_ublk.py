@@ -5,14 +5,14 @@ import mmap
 import os
 import stat
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import psutil
 import pytest
 
-from agentenv import errors
-from agentenv.storage import ublk_disks, ublk_kernel
+from agentenv import errors, linux
+from agentenv.storage import files, ublk_disks, ublk_kernel
 from agentenv.storage.choice import StorageConfig, choose_transport
 from agentenv.storage.ublk_host import Host
 from tests.remote_layers import Node, new_content, running_node
@@ -156,7 +156,7 @@ def test_devices_outlive_all_processes_and_a_stop_removes_its_own_only(node, tmp
             os.pwrite(theirs.fileno(), b"b" * 512, 0)
             eventually(lambda: len(spares(other)) == ublk_disks.SPARES_PER_SIZE)
             kill_keeper_and_daemon(other)
-            other.daemon_pid()
+            Node(tmp_path).daemon_pid()  # As the next server does.
             assert os.pread(theirs.fileno(), 512, 0) == b"b" * 512
             eventually(lambda: ublk_traces(tmp_path) == [id_of(theirs.fileno()), Host(tmp_path).directory])
             kill_keeper_and_daemon(other)
@@ -168,3 +168,24 @@ def test_devices_outlive_all_processes_and_a_stop_removes_its_own_only(node, tmp
     finally:
         if ublk_traces(tmp_path):
             other.stop()
+
+
+@needs_ublk
+def test_a_write_waits_until_a_full_host_has_room(tmp_path):
+    linux.mount("small", str(tmp_path), "tmpfs", options="size=1m")
+    try:
+        with running_node(tmp_path, "ublk") as node, ThreadPoolExecutor(1) as thread:
+            node.create("disk", MIB, [], writable=True)
+            with open(node.open("disk"), "r+b", 0) as disk:
+                with pytest.raises(OSError, match="No space"):
+                    (tmp_path / "filler").write_bytes(bytes(MIB))
+                write = thread.submit(os.pwrite, disk.fileno(), b"a" * 8192, 0)
+                try:
+                    assert not wait([write], timeout=2).done
+                finally:
+                    (tmp_path / "filler").unlink()
+                assert write.result() == 8192
+                files.punch_hole(disk.fileno(), 0, 4096)
+                assert os.pread(disk.fileno(), 8192, 0) == bytes(4096) + b"a" * 4096
+    finally:
+        linux.detach_mount(str(tmp_path))
