@@ -12,7 +12,7 @@ from agentenv.model import Sandbox
 class Quotas:
     def __init__(self, accounts: Accounts, records: Records) -> None:
         self._accounts, self._records = accounts, records
-        self._starting: dict[str, Sandbox] = {}
+        self._starting = records.starting
 
     @property
     def starting_count(self) -> int:
@@ -23,16 +23,15 @@ class Quotas:
         """Count a sandbox as running while it starts, so that many at once cannot pass the limit together."""
         team = sandbox.settings.team
         if quota := self._accounts.quotas.get(team):
-            everyone = (
-                {each.id: each for each in self._records.sandboxes.all()} | self._starting | {sandbox.id: sandbox}
-            )
-            own = [each for each in everyone.values() if each.settings.team == team]
-            running = [each for each in own if each.state != "paused" or each is sandbox or each.id in self._starting]
+            everyone = self._records.running | self._starting | {sandbox.id: sandbox}
+            running = [each for each in everyone.values() if each.settings.team == team]
             memory_mib = sum(each.snapshot.machine.memory_mib for each in running)
             check(team, "sandboxes", len(running), quota.running_sandboxes)
             check(team, "MiB of sandbox memory", memory_mib, quota.running_memory_mib)
             if sandbox.state == "starting":
-                check(team, "sandboxes, paused ones included", len(own), quota.sandboxes)
+                unrecorded = sum(each.id not in self._records.table for each in running)
+                count = self._records.count_by_team[team] + unrecorded
+                check(team, "sandboxes, paused ones included", count, quota.sandboxes)
         self._starting[sandbox.id] = sandbox
         try:
             yield

@@ -151,7 +151,9 @@ class Trees:
                 due = math.inf
                 try:
                     for root in list(self.untidy):
+                        await trio.lowlevel.checkpoint()  # At the start, every tree is untidy.
                         await self._prune(root)
+                    await self._forget_the_ended()
                 except AgentEnvError as error:
                     log.warning("cannot free steps", error=str(error))
                     due = trio.current_time() + RETRY_SECONDS
@@ -205,7 +207,10 @@ class Trees:
             raise
 
     async def _free_unneeded(self, root: str) -> None:
-        steps, living = self.steps(root), [each for each in self._records.sandboxes.all() if each.root == root]
+        steps, living = self.steps(root), self._records.family(root)
+        if starting := [each for each in self._records.starting.values() if each.root == root]:
+            living += starting  # A fork may wait long for memory, and has no record until it runs.
+            self.untidy.add(root)  # Nothing tells of one that fails.
         needed = self._needed(steps, living)
         unneeded = [step for step in steps if step.id not in needed]
         unlisted = max(0, len(steps) - LISTED_MAX) if living else len(steps)
@@ -214,10 +219,11 @@ class Trees:
                 await self._delete(step)
             elif step.snapshot:
                 await self._put(replace(step, snapshot=None))
+
+    async def _forget_the_ended(self) -> None:
         for sandbox_id in [each for each in self._returns if each not in self._records.sandboxes]:
             await self._returns.delete(sandbox_id)
-        if not living:
-            self._heads = {sandbox_id: head for sandbox_id, head in self._heads.items() if head in self._table}
+        self._heads = {sandbox_id: head for sandbox_id, head in self._heads.items() if head in self._table}
 
     def _needed(self, steps: list[Step], living: list[Sandbox]) -> set[str]:
         """A sandbox needs its head, and of the steps that it took or comes from, the lasting and the newest."""

@@ -146,8 +146,8 @@ class Steps:
         """As `catch_up`, for its relatives too, and with retention applied."""
         sandbox = await self.catch_up(sandbox_id)
         with trio.move_on_after(RELATIVES_SECONDS_MAX):
-            for each in self._records.sandboxes.all():
-                if each.root == sandbox.root and each.id in self._recorders:
+            for each in self._records.family(sandbox.root):
+                if each.id in self._recorders:
                     await self.recorder(each.id).ask(CatchUp())
         if sandbox.root in self.trees.untidy:
             await self.keeper.ask(Prune(sandbox.root))
@@ -312,13 +312,16 @@ class Steps:
         if not step:
             raise Conflict(f"sandbox {sandbox.id!r} has no checkpoint; take one, or create it with {METADATA_KEY}")
         snapshot = snapshot_of(step, sandbox)
-        with self._layers.lease(snapshot.layers):
-            await self._sandbox(sandbox.id).ask(Rollback(snapshot))
-        # What ended meanwhile has been undone.
-        backlog.commands.clear()
-        backlog.is_postponed = False
-        backlog.mark_tried(backlog.wanted)
-        await self.keeper.ask(MoveHead(sandbox, step))
+        try:
+            with self._layers.lease(snapshot.layers):
+                await self._sandbox(sandbox.id).ask(Rollback(snapshot))
+        finally:
+            # Also if it failed only afterwards, as in mounting its volumes.
+            if self._records.sandboxes.get(sandbox.id, sandbox).rollbacks > sandbox.rollbacks:
+                backlog.commands.clear()  # What ended meanwhile has been undone.
+                backlog.is_postponed = False
+                backlog.mark_tried(backlog.wanted)
+                await self.keeper.ask(MoveHead(sandbox, step))
         return step
 
 
