@@ -1,6 +1,6 @@
 """The queue for memory. Every new VM passes it; `pressure` makes room for those that wait."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import trio
@@ -17,6 +17,10 @@ WAKE_RESERVE_SHARE = 0.75  # Of the reserve, that a sandbox whose client thinks 
 WAKE_SECONDS_MAX = 55  # Just under the stock clients' own limit.
 
 
+class NoMemory(Busy):
+    pass
+
+
 class _Ticket:
     def __init__(self, mib: int, *, is_new: bool) -> None:
         self.mib, self.is_new = mib, is_new
@@ -30,7 +34,9 @@ class Admission:
         self.promised_mib = 0  # To VMs that are starting, and so do not show in a measurement yet.
         self.has_to_wait = trio.Event()  # `pressure` replaces it.
         self.is_draining = False
+        self.guests_may_run: Callable[[], bool] = lambda: True  # A fleet stops them while the node has no lease.
         self.refusals = 0
+        self._measured = memory.measure()
 
     @property
     def waiting(self) -> int:
@@ -47,14 +53,21 @@ class Admission:
         if self.is_draining:
             raise Unavailable("this node is draining, and starts no sandbox")
 
+    @property
+    def could_wake_one(self) -> bool:
+        """Without waiting, by the last measurement."""
+        return self._fits(_Ticket(CLONE_MIB, is_new=False))
+
     @asynccontextmanager
-    async def room_for(self, snapshot: Snapshot, *, is_new: bool) -> AsyncIterator[None]:
+    async def room_for(self, snapshot: Snapshot, *, is_new: bool, may_wait: bool = True) -> AsyncIterator[None]:
         """Wait for memory. One that is not new is running as its client sees it, and goes first."""
         ticket = _Ticket(CLONE_MIB if snapshot.memory else BOOT_MIB, is_new=is_new)
         self._queue.append(ticket)
         try:
             self.let_in()
             if not ticket.granted.is_set():
+                if not may_wait:
+                    raise self._refusal("none came free for the request before this one")
                 await self._wait(ticket)
             yield
         finally:
@@ -65,17 +78,17 @@ class Admission:
 
     def let_in(self) -> Memory:
         """As many as now fit, in order."""
-        memory = self.memory.measure()
-        reserve = self.reserve_mib(memory)
+        self._measured = self.memory.measure()
         self._queue.sort(key=lambda ticket: ticket.is_new)
-        while self._queue:
-            first = self._queue[0]
-            left = memory.available_mib - self.promised_mib - first.mib
-            if left < reserve * (1 if first.is_new else WAKE_RESERVE_SHARE):
-                break
+        while self._queue and self._fits(self._queue[0]):
+            first = self._queue.pop(0)
             self.promised_mib += first.mib
-            self._queue.pop(0).granted.set()
-        return memory
+            first.granted.set()
+        return self._measured
+
+    def _fits(self, ticket: _Ticket) -> bool:
+        left = self._measured.available_mib - self.promised_mib - ticket.mib
+        return left >= self.reserve_mib(self._measured) * (1 if ticket.is_new else WAKE_RESERVE_SHARE)
 
     async def _wait(self, ticket: _Ticket) -> None:
         self.has_to_wait.set()
@@ -87,9 +100,9 @@ class Admission:
         if not ticket.granted.is_set():
             raise self._refusal(f"none came free in {seconds:g} s")
 
-    def _refusal(self, why: str) -> Busy:
+    def _refusal(self, why: str) -> NoMemory:
         self.refusals += 1
-        return Busy(
+        return NoMemory(
             f"the node has no memory to spare, and {why} (see orchestrator.min_available_memory_mib); "
             "retry, or pause or kill some sandboxes"
         )

@@ -31,7 +31,7 @@ async def drain(node: Node, sharing: Sharing) -> Drained:
     async def pause() -> None:
         for each in to_pause:
             if not each.settings.team:
-                drained.failed[each.id] = "a build or a conversion is using it"
+                drained.failed[each.id] = "a build, a conversion or a grading is using it"
             elif (each.vm or each.parked) and await attempt(each.id, node.sandbox(each.id).ask(Drain())):
                 drained.paused.append(each.id)
 

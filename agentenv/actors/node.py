@@ -204,9 +204,6 @@ class Node:
         self.records.find(sandbox_id)
         return await self.sandbox(sandbox_id).ask(OpenGuest())
 
-    def with_vms(self) -> list[Sandbox]:
-        return [each for each in self.records.table.all() if each.vm and not each.ending]
-
     @asynccontextmanager
     async def scratch_sandbox(self, snapshot: Snapshot, purpose: str, seconds: float) -> AsyncIterator[str]:
         """The id of an offline sandbox that no team can reach. If the server dies meanwhile, its deadline ends it."""

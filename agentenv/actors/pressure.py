@@ -7,6 +7,7 @@ guests still grow into the reserve, the largest are spilled: their memory become
 import os
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import structlog
 import trio
@@ -26,14 +27,23 @@ GROWTH_MIB_PER_SECOND = 1024 * (os.cpu_count() or 1)  # The fastest that guests 
 ROUND_SECONDS_MIN, ROUND_SECONDS_MAX = 0.05, 1.0
 PARKINGS_AT_ONCE = 4 * (os.cpu_count() or 1)
 CALM_SECONDS = 30  # With no shortage for this long, pools may fill again.
+# A guest or an actor that hangs must not keep the others from being asked.
+COUNTED_SECONDS = 5
+DISTRUST_SECONDS = 60
 
 log = structlog.get_logger()
+
+
+class _Sinking(NamedTuple):
+    mib: int  # That it will give back.
+    counted_until: float
 
 
 class Pressure:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._sinking: dict[str, int] = {}  # The MiB that each will give back.
+        self._sinking: dict[str, _Sinking] = {}
+        self._distrusted: dict[str, float] = {}  # Until when not to count on those that failed.
         self._resting: dict[str, float] = {}  # Until when not to ask again those that refused or failed.
         self.counts: Counter[str] = Counter()  # By "dropped", "parked" and "spilled".
         node.supervisor.child("pressure", self._run)
@@ -64,25 +74,31 @@ class Pressure:
     def _relieve(self, short_mib: float, overdue_mib: float) -> None:
         node, now = self._node, trio.current_time()
         self._resting = {each: until for each, until in self._resting.items() if until > now}
-        with_vms = [each for each in node.with_vms() if each.id not in self._sinking]
+        self._distrusted = {each: until for each, until in self._distrusted.items() if until > now}
+        records = (node.records.sandboxes.get(each) for each in node.activity.with_vms() if each not in self._sinking)
+        with_vms = [each for each in records if each and each.vm]
         frozen = [each for each in with_vms if not each.is_awake]
         awake = [each for each in with_vms if each.is_awake]
         idle_for = {each.id: node.activity.idle_seconds(each.id) for each in awake if each.settings.team}
         idle = [each for each in awake if idle_for.get(each.id, -1) >= node.config.orchestrator.park_after_idle_secs]
         idle.sort(key=lambda each: -idle_for[each.id])
         willing = [each for each in (*frozen, *idle) if each.id not in self._resting]
-        if overdue_mib > 0:  # Each is stopped first thing, so asking many at once ends their growth.
-            sizes = {each.id: _size_mib(each) for each in awake}
-            self._sink(sorted(awake, key=lambda each: -sizes[each.id]), overdue_mib, even_if_busy=True)
+        if overdue_mib > self._expected_mib():  # Each is stopped first thing, so asking many at once ends their growth.
+            self._sink(sorted(awake, key=_size_mib, reverse=True), overdue_mib, even_if_busy=True)
         if not node.restorer.has_pools:  # Those go first, and may be enough.
             self._sink(willing[: max(0, PARKINGS_AT_ONCE - len(self._sinking))], short_mib, even_if_busy=False)
 
+    def _expected_mib(self) -> int:
+        now = trio.current_time()
+        return sum(each.mib for each in self._sinking.values() if each.counted_until > now)
+
     def _sink(self, sandboxes: Iterable[Sandbox], mib: float, *, even_if_busy: bool) -> None:
         for each in sandboxes:
-            if sum(self._sinking.values()) >= mib:
+            if self._expected_mib() >= mib:
                 return
             if each.id not in self._sinking:
-                self._sinking[each.id] = _size_mib(each)
+                expected = 0 if each.id in self._distrusted else _size_mib(each)
+                self._sinking[each.id] = _Sinking(expected, trio.current_time() + COUNTED_SECONDS)
                 self._nursery.start_soon(self._ask, each.id, Sink(even_if_busy))
 
     async def _ask(self, sandbox_id: str, request: Sink) -> None:
@@ -90,7 +106,8 @@ class Pressure:
             outcome = await self._node.sandbox(sandbox_id).ask(request)
         except AgentEnvError as error:
             log.warning("cannot free a sandbox's memory", sandbox=sandbox_id, error=str(error))
-            outcome = None
+            outcome, self._sinking[sandbox_id] = None, _Sinking(0, 0)
+            self._distrusted[sandbox_id] = trio.current_time() + DISTRUST_SECONDS
             await trio.sleep(ROUND_SECONDS_MAX)  # Not at once again, even in danger.
         del self._sinking[sandbox_id]
         if outcome:

@@ -7,7 +7,6 @@ A paused sandbox with no VM needs no actor: this one then returns, and the next 
 import math
 import time
 import uuid
-from contextlib import suppress
 from functools import partial
 from typing import assert_never
 
@@ -15,6 +14,7 @@ import structlog
 import trio
 from msgspec.structs import replace
 
+from agentenv.actors.activity import is_at_rest
 from agentenv.actors.extension import Params
 from agentenv.actors.layer import Lease
 from agentenv.actors.sandbox import (
@@ -48,7 +48,7 @@ from agentenv.supervisor import Address, Mailbox
 from agentenv.vmm.channel import Channel, ChannelClosed
 
 RETRY_SECONDS = 10  # After a deadline that could not be acted on.
-IDLE_ANSWER_SECONDS = 2  # An idle guest answers at once.
+ROOM_POLL_SECONDS = 0.25
 MISSES_MAX = 3
 
 log = structlog.get_logger()
@@ -67,7 +67,7 @@ class _Actor:
         self._host, self._ledger, self._mailbox, self._id = host, ledger, mailbox, ledger.id
         self._machine = SandboxVm(host, ledger, nursery, partial(Address(mailbox).tell, Check()))
         self._handover = Handover(host.custodian, ledger, self._machine)
-        self._misses = 0  # Alarms in a row that could not be acted on.
+        self._misses = 0  # Pauses at its deadline, in a row, that met silence.
         self._not_before = 0.0  # When to drop a frozen VM, or to try the deadline again.
 
     async def run(self) -> None:
@@ -86,6 +86,8 @@ class _Actor:
     async def _handle(self, message: SandboxMessage) -> object:
         if not isinstance(message, Kill):
             await self._machine.check()
+        if isinstance(message, Check | Connect | OpenGuest | Rollback):  # The caretaker's round may come too late.
+            await self._end_if_overdue()
         try:
             return await self._dispatch(message)
         except AgentEnvError:
@@ -124,7 +126,8 @@ class _Actor:
             case Capture(lease, keep_memory, clones):
                 return await self._capture(lease, keep_memory=keep_memory, clones=clones)
             case Rollback(snapshot):
-                return await self._roll_back(snapshot)
+                with self._host.activity.using(self._id):  # It may wait for memory, so it cannot be asked for any.
+                    return await self._roll_back(snapshot)
             case OpenGuest(may_resume):
                 return await self._open_guest(may_resume=may_resume)
             case Sink(even_if_busy):
@@ -139,7 +142,7 @@ class _Actor:
             case Follow():
                 await self._handover.follow()
             case Check():
-                await self._end_if_overdue()
+                pass
             case _:
                 assert_never(message)
         return None
@@ -212,10 +215,9 @@ class _Actor:
         if not ledger.is_awake:
             await machine.drop()
             return "dropped"
-        is_idle = await self._is_idle(machine.vm.channel, ask=not even_if_busy)
-        if not (is_idle or even_if_busy):
+        if not (even_if_busy or (self._is_unused() and await is_at_rest(machine.vm.channel) and self._is_unused())):
             return None
-        outcome: Sunk = "parked" if is_idle else "spilled"
+        outcome: Sunk = "spilled" if even_if_busy else "parked"
         with self._host.layers.lease() as lease:
             snapshot = await machine.snapshot(lease, keep_memory=True, carry_on=False)
             parked = ledger.moved("update", note=f"{outcome} to free memory", snapshot=snapshot, parked=outcome)
@@ -225,15 +227,8 @@ class _Actor:
         log.info(outcome)
         return outcome
 
-    async def _is_idle(self, channel: Channel, *, ask: bool) -> bool:
-        def is_unused() -> bool:
-            return self._host.activity.idle_seconds(self._id) >= self._host.config.park_after_idle_secs
-
-        if ask and is_unused():
-            with trio.move_on_after(IDLE_ANSWER_SECONDS), suppress(AgentEnvError):
-                await channel.call(wire.CheckIdle(), wire.Done)
-                return is_unused()
-        return False
+    def _is_unused(self) -> bool:
+        return self._host.activity.idle_seconds(self._id) >= self._host.config.park_after_idle_secs
 
     async def _wake(self) -> None:
         if (sandbox := self._ledger.record).parked:
@@ -290,6 +285,7 @@ class _Actor:
         changed = self._ledger.moved("update", timeout_seconds=seconds, deadline=time.time() + seconds)
         if not only_later or changed.deadline > self._ledger.record.deadline:
             await self._ledger.write(changed)
+            self._misses = 0
 
     async def _set_retention(self, seconds_max: int | None) -> None:
         """For a paused sandbox the time counts from now."""
@@ -346,31 +342,33 @@ class _Actor:
                 await self._machine.drop()
             elif time.time() >= self._ledger.record.deadline:
                 await self._expire()
-            elif self._ledger.record.parked == "spilled":  # It has work to do, whether or not a request comes.
-                await self._wake()
-            else:
+            elif self._ledger.record.parked != "spilled":
                 await self._machine.check()
-            self._misses = 0
+            elif self._host.admission.could_wake_one:  # It has work to do, whether or not a request comes.
+                await self._wake()
+            else:  # Not in the queue, where it would hear of no kill, drain or deadline.
+                self._not_before = time.time() + ROOM_POLL_SECONDS
         except AgentEnvError as error:
             log.error("cannot act on a sandbox in time", error=str(error))
-            self._misses += 1
             self._not_before = time.time() + min(RETRY_SECONDS, self._host.config.guest_answer_secs)
 
     async def _expire(self) -> None:
         """A busy host can make anything seem silent for a while, but silence must not outlast the deadline for ever."""
-        lifecycle, patience_is_over = self._ledger.record.settings.lifecycle, self._misses >= MISSES_MAX
+        lifecycle = self._ledger.record.settings.lifecycle
         if lifecycle.on_timeout == "kill":
+            if self._ledger.record.parked == "spilled":
+                return await self._machine.end("host_fault", "its timeout ran out while its work waited for memory")
             return await self._machine.end("deadline", "its timeout ran out")
         try:
             await self._handle(Pause(lifecycle.keep_memory))
-        except (AgentSilent, ChannelClosed):
-            if not patience_is_over:
+        except (Silent, ChannelClosed) as error:
+            self._misses = self._misses + 1 if self._host.admission.guests_may_run() else 0
+            if self._misses <= MISSES_MAX:
                 raise
-            await self._pause(keep_memory=False, agent_answers=False)
-        except Silent:
-            if not patience_is_over:
-                raise
-            await self._machine.end("host_fault", "its VMM had stopped answering when its timeout ran out")
+            if isinstance(error, AgentSilent | ChannelClosed):
+                await self._pause(keep_memory=False, agent_answers=False)
+            else:
+                await self._machine.end("host_fault", "its VMM had stopped answering when its timeout ran out")
         return None
 
 

@@ -1,8 +1,9 @@
 """How a sandbox gets, keeps and loses its VM. Only the sandbox's actor calls this."""
 
+import math
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import msgspec
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from agentenv import full_disk
 from agentenv.actors.accounts import Accounts
 from agentenv.actors.activity import Activity
-from agentenv.actors.admission import Admission
+from agentenv.actors.admission import Admission, NoMemory
 from agentenv.actors.capture import capture
 from agentenv.actors.custody import Custodian
 from agentenv.actors.extension import Extension
@@ -37,6 +38,7 @@ from agentenv.vmm.platform import Platform
 from agentenv.volumes.mounting import remount
 
 BREACH_DELAY_SECONDS = 0.5  # So that a guest that keeps breaking the protocol cannot keep the server busy.
+SHARED_REFUSAL_SECONDS = 0.5  # Less than a 429's Retry-After.
 
 _NOTES: dict[Event, str] = {"started": "started", "resume": "resumed", "wake": "woken", "rollback": "rolled back"}
 
@@ -66,6 +68,7 @@ class SandboxVm:
     def __init__(self, host: Host, ledger: Ledger, nursery: trio.Nursery, on_exit: Callable[[], None]) -> None:
         self._host, self._ledger, self._nursery, self._on_exit = host, ledger, nursery, on_exit
         self.vm: Vm | None = None
+        self._refused_at = -math.inf
 
     # Getting one
 
@@ -73,7 +76,7 @@ class SandboxVm:
         """Run `sandbox` from its snapshot, on a new VM. One that it has now goes only once that has worked."""
         host, snapshot = self._host, self._host.platform.take_on(sandbox.snapshot)
         with host.layers.lease(snapshot.layers):
-            async with host.admission.room_for(snapshot, is_new=event in ("started", "resume")):
+            async with self._room_for(snapshot, is_new=event in ("started", "resume")):
                 vm = await host.restorer.restore(snapshot, clones=clones, popular=popular)
                 async with host.vms.destroying_on_failure(vm):
                     await self._attend(vm, sandbox)
@@ -88,6 +91,18 @@ class SandboxVm:
         except AgentEnvError as error:
             if event == "started":  # Any other has work to lose.
                 await self.end("killed", str(error))
+            raise
+
+    @asynccontextmanager
+    async def _room_for(self, snapshot: Snapshot, *, is_new: bool) -> AsyncIterator[None]:
+        """Requests that stood behind a refused one share its fate, or a kill would wait out each one's turn."""
+        may_wait = trio.current_time() > self._refused_at + SHARED_REFUSAL_SECONDS
+        try:
+            async with self._host.admission.room_for(snapshot, is_new=is_new, may_wait=may_wait):
+                yield
+        except NoMemory:
+            if may_wait:
+                self._refused_at = trio.current_time()
             raise
 
     async def thaw(self, sandbox: Sandbox) -> bool:

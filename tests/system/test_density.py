@@ -155,6 +155,30 @@ def test_a_start_waits_in_a_bounded_queue_and_is_then_refused(own_server):
     assert sum("2 sandboxes are already waiting" in reply.text for reply in replies) == 1
     assert (own_server.record(paused).state, memory(own_server)["waiting"]) == ("paused", 0)
 
+    with ThreadPoolExecutor(3) as threads:  # Those for one sandbox do not each wait their full time.
+        replies = list(threads.map(lambda path: own_server.http.post(path, json={}), paths[2:] * 3))
+    assert sorted("the request before this one" in reply.text for reply in replies) == [False, True, True]
+
+
+def test_a_spilled_sandbox_with_no_room_can_end_and_otherwise_carries_on_unasked(own_server):
+    killed, late, working = (Sandbox.create(timeout=600, lifecycle={"on_timeout": "kill"}) for _ in range(3))
+    run(working, "echo kept > /dev/shm/a")
+    own_server.kill()
+    own_server.config = "orchestrator.min_available_memory_mib = 100_000_000\n"
+    own_server.start()
+    eventually(lambda: all(own_server.record(each).parked == "spilled" for each in (killed, late, working)), 120)
+    assert killed.kill()
+    late.set_timeout(1)
+    eventually(lambda: own_server.record(late).state == "ended")
+    assert own_server.record(late).ending.fault == "host"
+    assert memory(own_server)["waiting"] == 0
+
+    own_server.kill()
+    own_server.config = ""
+    own_server.start()
+    eventually(lambda: own_server.record(working).is_awake, 120)
+    assert run(working, "cat /dev/shm/a") == "kept"
+
 
 def test_memory_that_a_guest_has_freed_is_not_kept(server, sandbox):
     script = (
@@ -168,3 +192,19 @@ def test_memory_that_a_guest_has_freed_is_not_kept(server, sandbox):
     assert 20 < sum(Path(server.home, "layers", each).stat().st_blocks for each in layers) >> 11 < 64
     # What was left out is used again here.
     assert run(sandbox, "python3 -c 'assert not any(bytearray(250 << 20)[::512])'; md5sum < /dev/shm/kept") == digest
+
+
+def test_a_guest_with_memory_above_the_gap_loses_only_free_pages(own_server):
+    small = Sandbox.create(timeout=600)
+    disk = own_server.http.post(f"/sandboxes/{small.sandbox_id}/snapshots", json={"memory": False}).json()["snapshotID"]
+    small.kill()
+    made = own_server.http.post("/v2/sandboxes", json={"templateID": disk, "memoryMB": 3328}, timeout=280).json()
+    sandbox = Sandbox.connect(made["sandboxID"], timeout=600)
+    # The kernel takes from the 256 MiB above the gap first, and then from below it.
+    fill = "for n in $(seq 8); do for f in kept freed; do for m in $(seq 16); do cat one; done >> $f; done; done"
+    digest = run(sandbox, f"cd /dev/shm; head -c 1M /dev/urandom > one; {fill}; rm freed; cksum < kept")
+    written_mib = private_mib(own_server.vmm_of(sandbox))
+    (child,) = sandbox.fork()
+    (layer,) = own_server.record(child).snapshot.memory
+    assert 128 < Path(own_server.home, "layers", layer).stat().st_blocks >> 11 < written_mib - 128
+    assert run(child, "cd /dev/shm; cp kept again; cksum < kept; cksum < again").splitlines() == [digest] * 2

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 from e2b import Sandbox
@@ -40,6 +41,14 @@ def test_an_ending_says_why_and_whose_fault_it_was(server, reason):
     ending = server.http.get(f"{path}/ending").json()
     assert (ending["reason"], ending["fault"]) == (reason, fault), ending
     assert server.http.post(f"{path}/pause", json={}).json()["ending"] == ending
+
+
+def test_a_request_does_not_bring_back_a_sandbox_whose_time_is_over(server, sandbox):
+    path = f"/sandboxes/{sandbox.sandbox_id}"
+    sandbox.pause()
+    assert server.http.put(f"{path}/paused-retention", json={"pausedRetentionSeconds": 1}).is_success
+    time.sleep(1.1)
+    assert server.http.post(f"{path}/connect", json={}).json()["ending"]["reason"] == "retention"
 
 
 def test_a_drained_nodes_sandboxes_carry_on_at_their_next_request_on_any_node():
