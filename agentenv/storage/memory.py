@@ -33,13 +33,15 @@ from agentenv.storage.lsmt import BLOCK_BYTES, BLOCK_SECTORS, SECTOR_BYTES, ZERO
 
 FLAT_OFFSET = 2 << 20  # Lines the file's large folios up with the guest's huge pages.
 FLAT_TAG = b"agentenv flat 1"
-BATCH_PAGES = 256  # A batch and the parent's copy of it stay in the CPU's cache.
-PARALLEL_PAGES_MIN = 1024
+BATCH_PAGES = 1024  # Python's part of a batch is then small, and it still fits the CPU's last cache.
+THREAD_PAGES_MIN = 512  # Fewer do not repay a thread.
+THREADS_MAX = 8  # More would only wait for the GIL.
 
 _PAGEMAP_BATCH_PAGES = 1 << 15
 _PAGE_IS_FILE = 1 << 61
 _PAGE_IS_SWAPPED = 1 << 62  # The only bit above it is "present".
 _IOVECS_MAX = 1024
+_NO_LAYER = -1
 _IOVEC_SECTORS_MAX = 2048  # Keeps a call under the kernel's limit of 2 GiB.
 
 Result = TypeVar("Result")
@@ -81,8 +83,9 @@ def save_delta(ram: Ram, pages: Integers, parent: Sequence[Path], target: Path) 
             unknown = stack.read_pages(numbers, old)
             changed = nonzero(np.bitwise_xor(old, content, out=old))
             changed[unknown] = True
-            source = writer.append_blocks(content, changed & nonzero(content))
-            yield Index.of_blocks(numbers[changed], source[changed])
+            if not changed.all():
+                numbers, content = numbers[changed], content[changed]
+            yield Index.of_blocks(numbers, writer.append_blocks(content, nonzero(content)))
 
     with LayerWriter(target, ram.size) as writer:
         index = _save_pages(save, pages)
@@ -175,7 +178,7 @@ def write_delta(ram: Ram, layers: Sequence[Path]) -> None:
             batch = rows[first : first + _IOVECS_MAX]
             _transfer("process_vm_writev", ram, local[batch], remote[batch])
 
-    _on_two_cores(write, np.arange(len(index)), sizes.sum() // BLOCK_BYTES)
+    _on_several_cores(write, np.arange(len(index)), sizes.sum() // BLOCK_BYTES)
 
 
 class _MappedStack:
@@ -208,24 +211,35 @@ class _MappedStack:
 
     def read_pages(self, numbers: Integers, out: Blocks) -> list[int]:
         """Returns the rows that could not be filled without fetching."""
-        sectors = numbers * BLOCK_SECTORS
-        rows = np.searchsorted(self.index.end, sectors, side="right")
-        places = np.flatnonzero(rows < len(self.index))
-        extents = self.index[rows[places]]
-        into = sectors[places] - extents.start
-        layers = np.where((into >= 0) & (extents.source != ZEROS), extents.layer, -1)
-        out.fill(0)
+        layers, blocks = self._locate(numbers)
+        counts = np.bincount(layers + 1)
+        commonest = int(counts.argmax()) - 1
+        if commonest == _NO_LAYER or commonest in self.remote:
+            out.fill(0)
+        else:  # One pass for most rows. The others get any block, and are put right below.
+            np.take(self.blocks[commonest], blocks, axis=0, out=out, mode="clip")
+            out[layers == _NO_LAYER] = 0
         unknown = []
-        for layer in set(layers.tolist()) - {-1}:
-            its = layers == layer
-            blocks = (extents.source[its] + into[its]) // BLOCK_SECTORS
-            if layer not in self.remote:
-                out[places[its]] = self.blocks[layer][blocks]
-                continue
-            for place, block in zip(places[its].tolist(), blocks.tolist(), strict=True):
-                if not self.remote[layer].read_if_cached(out[place].data.cast("B"), block * BLOCK_BYTES):
-                    unknown.append(place)
+        for layer in np.flatnonzero(counts[1:]).tolist():
+            rows = np.flatnonzero(layers == layer)
+            if layer in self.remote:
+                for row in rows.tolist():
+                    if not self.remote[layer].read_if_cached(out[row].data.cast("B"), int(blocks[row]) * BLOCK_BYTES):
+                        unknown.append(row)
+            elif layer != commonest:
+                out[rows] = self.blocks[layer][blocks[rows]]
         return unknown
+
+    def _locate(self, numbers: Integers) -> tuple[Integers, Integers]:
+        """Each page's layer, and its block in that."""
+        if not len(index := self.index):
+            return np.full(len(numbers), _NO_LAYER), np.zeros_like(numbers)
+        sectors = numbers * BLOCK_SECTORS
+        extents = index[np.minimum(np.searchsorted(index.end, sectors, side="right"), len(index) - 1)]
+        is_stored = (extents.start <= sectors) & (sectors < extents.end) & (extents.source != ZEROS)
+        return np.where(is_stored, extents.layer, _NO_LAYER), (
+            extents.source + sectors - extents.start
+        ) // BLOCK_SECTORS
 
 
 def read_batches(ram: Ram, pages: Integers) -> Iterator[tuple[Integers, Blocks]]:
@@ -250,15 +264,16 @@ def _transfer(call: str, ram: Ram, local: Integers, remote: Integers) -> None:
 
 
 def _save_pages(save: Callable[[Integers], Iterator[Index]], pages: Integers) -> Index:
-    halves = _on_two_cores(lambda half: lsmt.concatenate(list(save(half))), pages, len(pages))
-    return lsmt.concatenate(halves).joined()
+    parts = _on_several_cores(lambda part: lsmt.concatenate(list(save(part))), pages, len(pages))
+    return lsmt.concatenate(parts).joined()
 
 
-def _on_two_cores(work: Callable[[Integers], Result], items: Integers, page_count: int) -> list[Result]:
-    """Halve `items` between two threads, if the job repays that. The heavy calls all free the GIL."""
-    if page_count < PARALLEL_PAGES_MIN:
+def _on_several_cores(work: Callable[[Integers], Result], items: Integers, page_count: int) -> list[Result]:
+    """Split `items` among as many threads as the job repays. The heavy calls all free the GIL."""
+    threads = min(len(os.sched_getaffinity(0)), THREADS_MAX, page_count // THREAD_PAGES_MIN)
+    if threads < 2:
         return [work(items)]
-    half = len(items) // 2
-    with ThreadPoolExecutor(1) as pool:
-        second = pool.submit(work, items[half:])
-        return [work(items[:half]), second.result()]
+    first, *others = np.array_split(items, threads)
+    with ThreadPoolExecutor(len(others)) as pool:
+        theirs = pool.map(work, others)
+        return [work(first), *theirs]
