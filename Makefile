@@ -31,7 +31,7 @@ dist: setup
 
 test: setup-tests lint types
 	$(SUDO) $(BIN)/python -m tests.downloads
-	$(SUDO) $(BIN)/pytest
+	$(SUDO) $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-unit: setup-tests
 	$(SUDO) $(BIN)/pytest tests/unit

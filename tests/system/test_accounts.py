@@ -209,7 +209,12 @@ def least(kind, things):
 
 def test_only_these_routes_need_no_key():
     signed_upload = "/template-files/<files_hash>"
-    assert {route.path for route in ROUTES if route.access == "public"} <= {"/health", "/openapi.json", signed_upload}
+    assert {route.path for route in ROUTES if route.access == "public"} <= {
+        "/health",
+        "/metrics",
+        "/openapi.json",
+        signed_upload,
+    }
     assert all(route.access == "admin" for route in ROUTES if route.path.startswith("/admin"))
 
 
