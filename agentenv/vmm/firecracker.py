@@ -48,6 +48,8 @@ _API, _VSOCK, _MEMORY, _STATE, _DIFF = "api", "vsock", "memory", "state", "diff"
 _FILES = "files"  # On the host, a link to the VMM's file system.
 _TUNSETPERSIST, _TUNSETOWNER = 0x400454CB, 0x400454CC
 _POLL_SECONDS = 0.002
+# It grows its table of descriptors to its limit at once, which with the server's takes 8 MiB of the kernel's memory.
+_SPARE_FDS = 2048  # As its own jailer allows.
 
 
 class _Saved(msgspec.Struct, frozen=True, kw_only=True):
@@ -100,7 +102,9 @@ class Firecracker(Vmm):
                 os.symlink(f"/proc/self/fd/{fd}", link, dir_fd=root)
             command = [kit.FIRECRACKER, "--id", name, "--api-sock", _API, "--level", "Error"]
             fds = [root, *links.values()]
-            pid = jail.spawn(command, net_fd=hardware.net_fd, output_fd=console_fd, fds=fds, directory_fd=root)
+            pid = jail.spawn(
+                command, net_fd=hardware.net_fd, output_fd=console_fd, fds=fds, directory_fd=root, spare_fds=_SPARE_FDS
+            )
             (sockets / _FILES).symlink_to(f"/proc/{pid}/fd/{root}")
         return pid
 

@@ -10,6 +10,7 @@ The VMM then adds its seccomp filter. No mount or namespace has a name on the ho
 """
 
 import os
+import resource
 import stat
 import subprocess
 from collections.abc import Sequence
@@ -41,14 +42,17 @@ class Jail:
         output_fd: int,
         fds: Sequence[int],
         directory_fd: int | None = None,
+        spare_fds: int | None = None,
     ) -> int:
         """Start a program of the kit, which keeps `fds` under the same numbers. Returns its pid. Blocks briefly.
 
         It works in `directory_fd`, one of `fds`, which must be the root of a file system that is mounted nowhere.
+        With `spare_fds`, its limit on descriptors is that many above the highest of `fds`, and not the server's.
         """
         uid = uid_of_slot(net_fd)
         own_fds = f"/proc/{os.getpid()}/fd"
         launcher = [
+            *([] if spare_fds is None else ["prlimit", f"--nofile={_limit_above(fds, spare_fds)}", "--"]),
             "unshare", "--ipc",
             "nsenter", f"--mount={own_fds}/{self._mounts_fd}", f"--net={own_fds}/{net_fd}",
             *([] if directory_fd is None else [f"--wd=/proc/self/fd/{directory_fd}"]),
@@ -71,6 +75,10 @@ class Jail:
 
     def close(self) -> None:
         os.close(self._mounts_fd)
+
+
+def _limit_above(fds: Sequence[int], spare: int) -> int:
+    return min(max(fds, default=0) + 1 + spare, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
 
 
 def uid_of_slot(net_fd: int) -> int:

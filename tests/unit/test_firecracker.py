@@ -6,6 +6,7 @@ import os
 import socket
 import tarfile
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -14,11 +15,15 @@ import trio
 import trio.testing
 
 from agentenv.errors import Damaged, Invalid, Unavailable
+from agentenv.net.slot import new_namespace
+from agentenv.vmm import base_image
 from agentenv.vmm.driver import VmmError, VmmGone
 from agentenv.vmm.firecracker_api import ANSWER_BYTES_MAX, Api
 from agentenv.vmm.firecracker_release import PINNED, find_binary
+from agentenv.vmm.jail import Jail
 from agentenv.vmm.private_files import PrivateFiles, new_file_system
 from agentenv.vmm.vsock import VsockLine
+from tests.prepared import DEPS
 
 
 @pytest.fixture
@@ -69,6 +74,15 @@ def test_the_operators_binary_must_be_a_firecracker_that_works(release, tmp_path
         own.chmod(0o755)
     with pytest.raises(Invalid, match=cause):
         find_binary(own, tmp_path, release)
+
+
+def test_its_limit_on_descriptors_lies_just_above_those_that_it_inherits(tmp_path):
+    with closing(Jail(base_image.base_tree(DEPS))) as jail, (tmp_path / "said").open("w") as said:
+        net_fd, fd = new_namespace(), said.fileno()
+        command = ["/bin/sh", "-c", f"ulimit -n; test -e /proc/self/fd/{fd} && echo kept"]
+        os.waitpid(jail.spawn(command, net_fd=net_fd, output_fd=fd, fds=[fd], spare_fds=100), 0)
+        os.close(net_fd)
+    assert (tmp_path / "said").read_text() == f"{fd + 101}\nkept\n"
 
 
 def test_private_files_are_bounded_and_lead_nowhere_else(tmp_path):
