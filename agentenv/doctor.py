@@ -22,8 +22,8 @@ from agentenv.net.firewall import slot_table
 from agentenv.net.host import Host
 from agentenv.net.policy import Policy
 from agentenv.net.slot import create_slot, inside, new_namespace
-from agentenv.storage import fuse_kernel, ublk_kernel
-from agentenv.storage.choice import choose_transport
+from agentenv.storage import fuse_kernel
+from agentenv.storage.choice import choose_transport, why_not_ublk
 from agentenv.storage.database import free_bytes
 from agentenv.vmm import platform
 from agentenv.vmm.cgroups import Cgroups
@@ -39,6 +39,7 @@ _PROGRAMS = {
     "mmdebstrap": "mmdebstrap",
     "nft": "nftables",
     "nsenter": "util-linux",
+    "prlimit": "util-linux",
     "tar": "tar",
     "unshare": "util-linux",
     "zstd": "zstd",
@@ -115,7 +116,9 @@ def _ublk(config: Config) -> Finding:
         return Finding("ok", "disks are served through ublk")
     if config.storage.transport == "fuse":
         return Finding("ok", "disks are served through FUSE, as storage.transport says")
-    return Finding("warn", f"disks are served through FUSE, since {ublk_kernel.obstacle()}", CHECKS["ublk"].remedy)
+    return Finding(
+        "warn", f"disks are served through FUSE, since {why_not_ublk(config.storage)}", CHECKS["ublk"].remedy
+    )
 
 
 def _fuse(_: Config) -> Finding:
@@ -180,7 +183,7 @@ def _inotify(_: Config) -> Finding:
 
 def _disk(config: Config) -> Finding:
     home = config.home
-    there = next(each for each in (home, *home.parents) if each.exists())
+    there = _nearest(home)
     if not there.is_dir():
         return Finding("fail", f"{there} is not a directory", CHECKS["disk"].remedy)
     mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
@@ -189,6 +192,9 @@ def _disk(config: Config) -> Finding:
     text = f"{home} has {free / 2**30:.1f} GiB free, on {kind}"
     if os.statvfs(there).f_flag & os.ST_RDONLY:
         return Finding("fail", f"{home} is on a read-only file system", CHECKS["disk"].remedy)
+    if os.statvfs(_nearest(deps := config.path(config.deps_path))).f_flag & os.ST_NOEXEC:
+        remedy = "mount it without that, or set deps_path (AENV_DEPS_PATH) to a directory elsewhere"
+        return Finding("fail", f"{deps} is on a noexec mount, and set-up runs programs from there", remedy)
     if free >> 20 < config.snapshot.min_free_mb:
         return Finding("fail", f"{text}, which is less than snapshot.min_free_mb", CHECKS["disk"].remedy)
     if kind in ("tmpfs", "ramfs"):
@@ -198,11 +204,17 @@ def _disk(config: Config) -> Finding:
     return Finding("ok", text)
 
 
+def _nearest(path: Path) -> Path:
+    """What there is of it so far."""
+    return next(each for each in (path, *path.parents) if each.exists())
+
+
 CHECKS = {
     "accelerator": Check(_accelerator),
     "ublk": Check(
         _ublk,
-        "use Linux 6.5 or later with the module ublk_drv (Ubuntu: linux-modules-extra), and allow io_uring",
+        "use Linux 6.5 or later with the module ublk_drv (Ubuntu: linux-modules-extra), and allow io_uring; "
+        "for a container, see docs/storage.md",
         needs_root=True,
     ),
     "FUSE": Check(_fuse, f"run `modprobe fuse`; {_IN_A_CONTAINER}", needs_root=True),

@@ -17,10 +17,11 @@ from agentenv.storage.ublk_kernel import Control, controlling
 COMMANDS_AT_ONCE_MAX = 16  # They mostly wait for the kernel's grace periods.
 
 _UDEV = Path("/run/udev")
-# Or udev would read what guests have written, and act on a RAID or LVM signature there.
+# Or udev would read what guests have written, and act on a RAID or LVM signature there. The rules of bcache, which
+# Ubuntu installs, probe whatever blkid has not, and heed only the device mapper's flag.
 _UDEV_RULE = (
     f'KERNEL=="ublkb{ublk_kernel.ID_PATTERN}", ENV{{UDEV_DISABLE_PERSISTENT_STORAGE_RULES_FLAG}}="1", '
-    'ENV{UDISKS_IGNORE}="1", ENV{SYSTEMD_READY}="0", OPTIONS:="nowatch"\n'
+    'ENV{DM_UDEV_DISABLE_OTHER_RULES_FLAG}="1", ENV{UDISKS_IGNORE}="1", ENV{SYSTEMD_READY}="0", OPTIONS:="nowatch"\n'
 )
 
 
@@ -34,9 +35,10 @@ class Host:
 
     def prepare(self) -> None:
         self.directory.mkdir(mode=0o700, exist_ok=True)
-        if _UDEV.is_dir() and not self._udev_rule.exists():
+        if _UDEV.is_dir() and not (self._udev_rule.exists() and self._udev_rule.read_text() == _UDEV_RULE):
             self._udev_rule.parent.mkdir(exist_ok=True)
             self._udev_rule.write_text(_UDEV_RULE)
+            ublk_kernel.try_to_run("udevadm", "control", "--reload")  # By itself it looks only every 3 s.
 
     def owned(self) -> list[int]:
         if not (candidates := ublk_kernel.ids()):

@@ -59,6 +59,12 @@ def test_each_thing_that_is_missing_is_named_with_its_fix(tmp_path):
     assert "/dev/fuse" in findings["FUSE"][1] and "/dev/net/tun" in findings["nftables"][1]
 
 
+def test_a_home_that_cannot_run_programs_fails(tmp_path):
+    (tmp_path / "home").mkdir()
+    status, findings = doctor(tmp_path, prepare='mount -t tmpfs -o noexec none "$AENV_HOME_PATH"')
+    assert (status, findings["disk"][0]) == (1, "fail") and "noexec" in findings["disk"][1]
+
+
 def test_without_root_it_checks_what_it_can(tmp_path):
     status, findings = doctor(tmp_path, program=("-c", AS_NOBODY))
     assert status == 3

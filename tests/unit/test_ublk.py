@@ -6,13 +6,15 @@ import os
 import stat
 import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from agentenv import errors, linux
-from agentenv.storage import files, ublk_disks, ublk_kernel
+from agentenv.storage import choice, files, ublk_disks, ublk_host, ublk_kernel
 from agentenv.storage.choice import StorageConfig, choose_transport
 from agentenv.storage.ublk_host import Host
 from tests.remote_layers import Node, new_content, running_node
@@ -57,6 +59,55 @@ def test_without_the_driver_auto_is_fuse_and_ublk_is_refused(monkeypatch, tmp_pa
     assert choose_transport(StorageConfig()) == "fuse"
     with pytest.raises(errors.Invalid, match=r"storage\.transport.*ublk_drv"):
         choose_transport(StorageConfig("ublk"))
+
+
+@pytest.fixture
+def made_up_host(monkeypatch, tmp_path):
+    """Ubuntu 24.04, whose driver is not loaded yet. Gives the commands that were run on it."""
+
+    def run(*command):
+        ran.append(" ".join(command))
+        (tmp_path / "control").touch()
+
+    ran = []
+    (tmp_path / "ublks_max").write_text("64\n")
+    monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(release="6.8.0-51-generic"))
+    monkeypatch.setattr(choice, "_HOSTS_PID_NAMESPACE", os.stat("/proc/self/ns/pid").st_ino)
+    monkeypatch.setattr(ublk_host, "_UDEV", tmp_path)
+    monkeypatch.setattr(ublk_kernel, "CONTROL", str(tmp_path / "control"))
+    monkeypatch.setattr(ublk_kernel, "DEVICE_LIMIT", tmp_path / "ublks_max")
+    monkeypatch.setattr(ublk_kernel, "controlling", lambda: nullcontext(SimpleNamespace(features=lambda: 0xFF)))
+    monkeypatch.setattr(ublk_kernel, "try_to_run", run)
+    return ran
+
+
+def test_the_drivers_limit_on_devices_is_raised_or_else_auto_is_fuse(made_up_host, monkeypatch):
+    with monkeypatch.context() as read_only:
+        read_only.setattr(Path, "write_text", lambda *_: os.close(-1))
+        assert choose_transport(StorageConfig()) == "fuse"
+        with pytest.raises(errors.Invalid, match="only 64 devices; load it with ublks_max=100000"):
+            choose_transport(StorageConfig("ublk"))
+    assert choose_transport(StorageConfig()) == "ublk"
+    assert (made_up_host, ublk_kernel.DEVICE_LIMIT.read_text()) == (["modprobe ublk_drv ublks_max=100000"], "100000")
+
+
+def test_a_container_gets_ublk_only_by_asking(made_up_host, monkeypatch):
+    monkeypatch.setattr(choice, "_HOSTS_PID_NAMESPACE", 0)
+    assert [choose_transport(StorageConfig(each)) for each in ("auto", "ublk")] == ["fuse", "ublk"]
+
+
+def test_udev_loads_todays_rule_before_there_is_a_device(made_up_host, tmp_path):
+    (tmp_path / "devices").mkdir()
+    (tmp_path / "devices/daemon.lock").touch()
+    host = Host(tmp_path)
+    host.directory = tmp_path / "nodes"
+    host.prepare()
+    (rule,) = (tmp_path / "rules.d").iterdir()
+    rule.write_text("an earlier release's")
+    host.prepare()
+    host.prepare()
+    assert made_up_host == ["udevadm control --reload"] * 2
+    assert 'ENV{DM_UDEV_DISABLE_OTHER_RULES_FLAG}="1"' in rule.read_text()
 
 
 @needs_ublk
