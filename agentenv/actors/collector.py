@@ -21,6 +21,7 @@ class Collector:
         self._node, config = node, node.config.snapshot
         self._one_at_a_time = trio.Lock()
         node.holdings.kits |= {node.kit, *(each.snapshot.kit for each in node.records.sandboxes.all() if each.vm)}
+        node.holdings.kits |= node.steps.trees.kits()
         if config.gc_interval_secs:
             node.supervisor.child("collector", partial(repeat, self.collect, config.gc_interval_secs))
         if seconds := config.unnamed_expiry_secs:

@@ -5,15 +5,21 @@ import os
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import trio
 from msgspec.structs import replace
 
+from agentenv.actors.collector import Collector
 from agentenv.actors.holdings import Holdings
+from agentenv.actors.records import Records
+from agentenv.actors.step_trees import Step, Trees
+from agentenv.config import Config
 from agentenv.errors import Damaged, Invalid, Unavailable
 from agentenv.model import Context, Machine, Snapshot, Template, new_id
 from agentenv.storage import garbage, kits, layers
+from agentenv.storage.database import Table, open_database
 from agentenv.storage.fetching import Blob
 from agentenv.storage.objects import PART_BYTES_MIN, Bucket, Directory
 from agentenv.storage.packing import pack
@@ -219,6 +225,23 @@ def test_kits_are_collected_once_no_snapshot_or_node_needs_them(opened, monkeypa
     assert not os.path.lexists(repository.kits / "for-3") and not repository.objects.exists("kits/for-3")
     assert garbage.collect_own(repository, lambda: {of_node}, dry_run=False).garbage["kits"].objects == 1
     assert set(kits.stored(repository)) == {f"kits/{of_node}"}
+
+
+async def test_a_kit_that_only_a_checkpoint_needs_is_kept_after_a_restart(tmp_path, monkeypatch):
+    repository = Repository(Directory(tmp_path), tmp_path / "kits", shared=False)
+    of_step, unused = "1" * 32, "2" * 32
+    for kit in of_step, unused:
+        (repository.kits / kit).mkdir(parents=True)
+    monkeypatch.setattr(kits, "NEW_SECONDS", -60)
+    place = {"parent": None, "root": "one", "sandbox_id": "one", "origin": None}
+    step = Step(id="step", kind="manual", created_at=0, snapshot=named_snapshot(repository, of_step), **place)
+    with open_database(tmp_path / "records.db", may_create=True) as database:
+        await Table(database, "steps", Step).put(step.id, step)
+        node = mock.Mock(config=Config(), repository=repository, records=Records(database), kit="0" * 32)
+        node.holdings, node.layers.directory = Holdings(repository, "node", set), tmp_path
+        node.steps.trees = Trees(database, node.records, node.layers)
+        await Collector(node).collect()
+    assert set(kits.stored(repository)) == {f"kits/{of_step}"}
 
 
 def test_a_releases_kit_is_named_with_a_version_or_as_it_used_to_be(tmp_path):
