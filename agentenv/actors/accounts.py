@@ -127,6 +127,9 @@ class Accounts:
                 return key
         raise Unauthenticated("the header X-API-Key is missing, or is no key of this server")
 
+    def is_operators(self, text: str) -> bool:
+        return hmac.compare_digest(self._operator.sha256, _digest(text))
+
     def secrets(self, team: str) -> list[Secret]:
         return [secret for secret in self._secrets.all() if secret.team == team]
 

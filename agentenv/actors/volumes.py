@@ -161,6 +161,8 @@ class Volumes:
         return volume
 
     async def _delete(self, volume: Volume) -> None:
+        if self.are_shared and volume.node != self._node:  # Its image would stay there, and count for nobody.
+            raise Conflict(f"volume {volume.name!r} is on node {volume.node!r}; delete it there, or through a gateway")
         if users := self.users_of(volume.id):
             raise Conflict(
                 f"volume {volume.name!r} is mounted in {len(users)} running or paused sandboxes; "

@@ -10,7 +10,10 @@ from agentenv.actors.accounts import Accounts
 from agentenv.cluster.protocol import Account, ListAccounts, PutAccount
 from agentenv.cluster.rpc import Schedulers
 from agentenv.cluster.trust import Trust
+from agentenv.errors import Busy
 from agentenv.storage.database import Table
+
+TRIES_MAX = 10
 
 T = TypeVar("T")
 
@@ -56,9 +59,12 @@ class SharedAccounts:
     def table(self, name: str, kind: type[T]) -> Table[T]:
         async def write(key: str, content: bytes) -> None:
             sealed = content and self._trust.seal(f"{name}/{key}", content)
-            await self._schedulers.ask(PutAccount(Account(f"{name}/{key}", sealed)))
-            await self.follow()
-            await self._announce()
+            for _ in range(TRIES_MAX):
+                is_stored = await self._schedulers.ask(PutAccount(Account(f"{name}/{key}", sealed, self.revision)))
+                await self.follow()
+                if is_stored:
+                    return await self._announce()
+            raise Busy("other nodes keep changing this; retry")
 
         self._tables[name] = _SharedTable(kind, write)
         return self._tables[name]

@@ -82,9 +82,10 @@ class Bindings:
             if new.offer == "begun" and (new.id in self._unsure or not self._has_lease()):
                 await self._bind_first(new)
                 self._unsure.pop(new.id, None)
-            await records.store(new)
-            if is_ours_alone(new) and not (old and is_ours_alone(old) and old.state == new.state):
+            if rebinds := is_ours_alone(new) and not (old and is_ours_alone(old) and old.state == new.state):
                 self._unsure[new.id] = team
+            await records.store(new)
+            if rebinds:
                 await self._bind_late(new.id)
         return None
 
@@ -143,7 +144,9 @@ class Bindings:
     async def _bind_record(self, sandbox_id: str, team: str) -> None:
         sandbox = self._node.records.table.get(sandbox_id)
         if not sandbox or is_ours_alone(sandbox):
-            await self._bind(sandbox_id, team, sandbox, is_new=not sandbox)
+            # An old ending yields too: its Idempotency-Key may since have made a sandbox with that id elsewhere.
+            yields = not sandbox or bool(sandbox.ending and sandbox_id not in self._unsure)
+            await self._bind(sandbox_id, team, sandbox, is_new=yields)
         self._unsure.pop(sandbox_id, None)
 
     async def _bind(

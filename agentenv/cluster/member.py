@@ -69,6 +69,7 @@ class Membership:
         self._bindings = Bindings(node, self._name, schedulers, self._has_lease)
         self._neighbours = Neighbours(services, self._name, schedulers, trust, http)
         self._leased_until = self._allowed_until = 0.0
+        self._lease_id = 0
         self._beat_seconds = CALL_SECONDS / 2
         self._beating = trio.Lock()
         self._is_serving = self._has_left = False
@@ -76,6 +77,7 @@ class Membership:
 
         node.id_seed = trust.derive("sandbox-ids").hex()
         node.records.write = self._bindings.write
+        node.admission.guests_may_run = self._has_lease
         node.place_fork = self._neighbours.place_fork
         node.catalog.on_change = partial(self._neighbours.tell, TemplatesChanged())
         node.volumes.share(self._neighbours.accounts.table("volumes", Volume), self._name)
@@ -101,7 +103,7 @@ class Membership:
             await in_thread(watchdog.dismiss, self._node.config.home)
             if self._leased_until > watchdog.now():
                 with suppress(AgentEnvError):
-                    await self._schedulers.ask(Leave(self._name))
+                    await self._schedulers.ask(Leave(self._name, self._lease_id))
 
     def _has_lease(self) -> bool:
         return watchdog.now() < self._allowed_until
@@ -125,14 +127,15 @@ class Membership:
                 return
             heartbeat, sent_at = Heartbeat(await self._describe()), watchdog.now()
             lease = await self._schedulers.ask(heartbeat, min(CALL_SECONDS, 3 * self._beat_seconds))
-            if watchdog.now() >= self._leased_until:
+            if watchdog.now() >= self._leased_until or lease.id != self._lease_id:
                 log.info("has a new lease", node=self._name, seconds=lease.seconds)
+                self._lease_id = lease.id
                 self._bindings.note_lapse()
             self._leased_until, self._beat_seconds = (
                 sent_at + lease.seconds * LEASE_SHARE,
                 lease.seconds / BEATS_PER_LEASE,
             )
-            if not self._has_lease() or lease.accounts_revision > self._neighbours.accounts.revision:
+            if not self._has_lease() or lease.accounts_revision != self._neighbours.accounts.revision:
                 await self._neighbours.accounts.follow()
             if self._bindings.is_settled:
                 await in_thread(watchdog.allow_until, home, f"{host_name(home)}-", self._leased_until)

@@ -47,6 +47,7 @@ class Binding(Struct, frozen=True, kw_only=True):
 
 
 class Lease(Struct, frozen=True):
+    id: int  # Another than last time means that the node has been without one, whatever its own clock says.
     seconds: int
     accounts_revision: int
 
@@ -57,6 +58,7 @@ class Heartbeat(Request[Lease], frozen=True):
 
 class Leave(Request[None], frozen=True):
     node: str
+    lease: int  # So that one which arrives late cannot end the next.
 
 
 class ListNodes(Request[list[Place]], frozen=True):
@@ -114,12 +116,14 @@ class Account(Struct, frozen=True):
     revision: int = 0
 
 
-class PutAccount(Request[None], frozen=True):
+class PutAccount(Request[bool], frozen=True):
+    """Refused if it has changed since `account.revision`, so that one which arrives late cannot undo a revocation."""
+
     account: Account
 
 
 class ListAccounts(Request[list[Account]], frozen=True):
-    """The next of those that have changed since, oldest change first."""
+    """The next of those that have changed since, oldest change first. If etcd has gone back in time, of all."""
 
     after_revision: int
 

@@ -52,7 +52,8 @@ class Schedulers:
 
     async def ask(self, request: Request[R], seconds: float = CALL_SECONDS) -> R:
         causes = []
-        for address in list(self._addresses):
+        # One address is usually a Service, where a new connection may lead to another scheduler.
+        for address in self._addresses * (2 if len(self._addresses) == 1 else 1):
             try:
                 reply = await self._loop.run_aio_coroutine(self._call(address, request, seconds))
             except GRPCError as error:
@@ -72,9 +73,10 @@ class Schedulers:
         kind = type(request)
         try:
             reply: Any = await UnaryUnaryMethod(channel, _PATHS[kind], kind, _REPLIES[kind])(request, timeout=seconds)
-        except TimeoutError:  # The connection may lead to a host that has vanished.
+        except (TimeoutError, GRPCError):  # It may lead to a host that has vanished, or that has lost etcd.
             if self._channels.get(address) is channel:
-                self._channels.pop(address).close()
+                del self._channels[address]
+                asyncio.get_running_loop().call_later(CALL_SECONDS, channel.close)  # Once its other calls are over.
             raise
         return reply[0]
 

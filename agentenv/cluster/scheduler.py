@@ -91,6 +91,7 @@ class Scheduler:
             accounts = await etcd.get("accounts-revision")
         except Unavailable:
             self._in_touch_since = math.inf
+            self._leases.clear()  # It may come back from a backup that has none of them.
             raise
         # With no node at all, it is more likely the schedulers that have been out of reach.
         self._in_touch_since = min(self._in_touch_since, trio.current_time()) if present else math.inf
@@ -121,18 +122,21 @@ class Scheduler:
             log.info("a node has joined", node=node, listed=node in self._listed)
         if not (await etcd.commit_if(key, seen, etcd.put(key, content, lease))).succeeded:
             raise Unavailable("the node's record changed during its heartbeat")
-        return protocol.Lease(seconds, self._accounts_revision)
+        return protocol.Lease(lease, seconds, self._accounts_revision)
 
     async def _leave(self, request: protocol.Leave) -> None:
-        await self._etcd.commit(self._etcd.delete(f"nodes/{request.node}"))
+        seen = await self._etcd.get(key := f"nodes/{request.node}")
+        if seen and seen.lease == request.lease:
+            await self._etcd.commit_if(key, seen, self._etcd.delete(key))
 
     def _list_nodes(self, _: protocol.ListNodes) -> list[Place]:
         places = (each.place for each in self._members.values())
         return [each for each in places if each.endpoint and each.status != "starting"]
 
-    async def _member(self, node: str) -> Member | None:
+    async def _member(self, node: str, home: str | None = None) -> Member | None:
+        """The copy may be behind, so it is believed only if it says that all is well."""
         member = self._members.get(node)
-        if not (member and member.place.status == "ready"):  # The copy may be behind, and much hangs on this answer.
+        if not (member and member.place.status == "ready" and home in (None, member.home)):
             entry = await self._etcd.get(f"nodes/{node}")
             member = _decode(entry, Member) if entry else None
         return member
@@ -180,12 +184,13 @@ class Scheduler:
         """Counted as of the write itself, so that of many at once exactly the first ones get in."""
         running, live = (each.count for each in outcome.ranges)
         memory_mib = 0
-        if limits.running_memory_mib is not None or _is_over(running, limits.running_sandboxes):
+        seems_over = _is_over(running, limits.running_sandboxes) or _is_over(live, limits.sandboxes)
+        if seems_over or limits.running_memory_mib is not None:  # What ran on a node that is gone does not count.
             entries = await self._etcd.list(f"running/{team}", revision=outcome.revision)
             rows = [each.value.decode().split(" ", 2) for each in entries]
             alive = {member.home for node in {row[2] for row in rows} if (member := await self._member(node))}
             sizes = [int(size) for size, home, _ in rows if home in alive]
-            running, memory_mib = len(sizes), sum(sizes)
+            running, live, memory_mib = len(sizes), live - (len(rows) - len(sizes)), sum(sizes)
         used = {"running_sandboxes": running, "running_memory_mib": memory_mib, "sandboxes": live}
         return next((name for name, amount in used.items() if _is_over(amount, getattr(limits, name))), "")
 
@@ -195,7 +200,7 @@ class Scheduler:
             if not (seen := await etcd.get(key)):
                 return Found(None)
             binding = _decode(seen, Binding)
-            member = await self._member(binding.node)
+            member = await self._member(binding.node, binding.home)
             place = member.place if member and member.home == binding.home else None
             if place or binding.state != "running":
                 return Found(binding, place)
@@ -226,13 +231,21 @@ class Scheduler:
                 return None
         raise Unavailable("others keep changing the team's node")
 
-    async def _put_account(self, request: protocol.PutAccount) -> None:
+    async def _put_account(self, request: protocol.PutAccount) -> bool:
         etcd, account = self._etcd, request.account
-        await etcd.commit(etcd.put(f"accounts/{account.name}", account.sealed), etcd.put("accounts-revision", b""))
+        seen = await etcd.get(key := f"accounts/{account.name}")
+        if seen and seen.mod_revision > account.revision:
+            return False
+        writes = etcd.put(key, account.sealed), etcd.put("accounts-revision", b"")
+        return (await etcd.commit_if(key, seen, *writes)).succeeded
 
     async def _list_accounts(self, request: protocol.ListAccounts) -> list[Account]:
         order = {"sort_target": "MOD", "sort_order": "ASCEND", "limit": ACCOUNTS_PER_REPLY}
-        entries = await self._etcd.list("accounts", min_mod_revision=request.after_revision + 1, **order)
+        entries = await self._etcd.list("accounts", min_mod_revision=request.after_revision, **order)
+        if entries:
+            entries = [each for each in entries if each.mod_revision > request.after_revision]
+        else:  # Not even the last that the asker has seen, so etcd has gone back.
+            entries = await self._etcd.list("accounts", **order)
         names = (self._etcd.name_of(each).removeprefix("accounts/") for each in entries)
         return [Account(name, each.value, each.mod_revision) for name, each in zip(names, entries, strict=True)]
 

@@ -133,7 +133,7 @@ class Signpost:
     ) -> Turn | None:
         node = self._node
         record = node.records.table.get(sandbox_id)
-        if not is_ours_alone(record):
+        if not (record and is_ours_alone(record)) or record.ending:  # An Idempotency-Key can bring an id back.
             found = await self._schedulers.ask(LookUp(sandbox_id))
             if not (binding := found.binding):
                 return None
@@ -182,10 +182,6 @@ class Signpost:
                 return Turn(await self._others.place_of(volume))
             if is_content:
                 raise Damaged(f"node {self._name!r} has lost the volume's disk; delete the volume")
-        if not is_content:
-            await self._offers.since(trio.current_time)
-            if place := await self._others.find(MountsVolume(volume.id)):
-                raise Conflict(f"volume {volume.name!r} is mounted in sandboxes on node {place.id!r}; kill them first")
         return None
 
     def _team(self, request: Request) -> str:
@@ -196,13 +192,27 @@ class Signpost:
     # What a fleet adds to a request that is served here
 
     async def _before(self, request: Request, subject: Subject, hop: Hop | None) -> None:
-        if subject.path == "/health" and not self._has_lease():
+        if not self._has_lease() and (subject.path == "/health" or self._may_be_revoked(request, subject)):
             raise Unavailable(f"node {self._name!r} has no lease from a scheduler")
+        if request.method == "DELETE" and subject.volume_id and subject.path.startswith("/volumes/"):
+            await self._refuse_if_mounted(subject.volume_id, self._team(request))
         if hop and subject.path in _LISTINGS and not subject.is_create and self._team(request):
             await self._offers.since(trio.current_time)  # Or it would list a pause that another node has taken.
         elif subject.path and not subject.sandbox_id:
             with suppress(AgentEnvError):  # An outage of the repository need not stop every create.
                 await self._templates.since(lambda: self._others.template_changes)
+
+    def _may_be_revoked(self, request: Request, subject: Subject) -> bool:
+        """A node that is cut off hears of no revocation, so it knows only the operator's key."""
+        key = request.header(b"x-api-key")
+        return bool(subject.path and key) and not self._node.accounts.is_operators(key)
+
+    async def _refuse_if_mounted(self, volume_id: str, team: str) -> None:
+        with suppress(NotFound):
+            volume = self._node.volumes.find(volume_id, team)
+            await self._offers.since(trio.current_time)
+            if place := await self._others.find(MountsVolume(volume.id)):
+                raise Conflict(f"volume {volume.name!r} is mounted in sandboxes on node {place.id!r}; kill them first")
 
     async def _after(self, request: Request, subject: Subject, hop: Hop | None, status: int) -> Turn | None:
         node = self._node

@@ -17,7 +17,7 @@ from unittest import mock
 import httpx
 from e2b import Sandbox
 
-from tests.cluster.programs import answers, free_port, running_etcd
+from tests.cluster.programs import BIN, answers, free_port, running_etcd
 from tests.prepared import CACHE, DEPS, ROOT, only_base
 from tests.running_server import Server, _client_variables, eventually
 from tests.s3 import running_s3
@@ -176,6 +176,24 @@ class Fleet:
 
     def wait_until_whole(self):
         eventually(lambda: self.statuses() == {node.name: "ready" for node in self.nodes}, 90)
+
+    def etcdctl(self, *arguments):
+        return run(BIN / "etcdctl", "--endpoints", self.etcd, *arguments, capture_output=True, errors="replace").stdout
+
+    @contextmanager
+    def reconfigured(self, node, more):
+        def restart(config):
+            node.kill()
+            node.config = config
+            node.start()
+            self.wait_until_whole()
+
+        usual = node.config
+        try:
+            restart(usual + more)
+            yield
+        finally:
+            restart(usual)
 
     def create_on(self, node, template="base", **more):
         made = self.http.post(

@@ -11,12 +11,13 @@ import pytest
 import trio
 from e2b import Sandbox
 
+from agentenv.actors.sandbox_actor import MISSES_MAX
 from agentenv.cluster.protocol import Bind, Binding, Heartbeat, Leave, LookUp, Member, Place
 from agentenv.cluster.rpc import open_schedulers
 from agentenv.cluster.trust import Trust
 from agentenv.errors import Conflict, Unavailable
 from agentenv.model import new_id
-from tests.cluster.fleet import through
+from tests.cluster.fleet import LEASE_SECONDS, through
 from tests.running_server import eventually
 
 
@@ -159,11 +160,36 @@ def test_without_any_scheduler_guests_stop_and_none_is_lost(fleet, api):
     try:
         eventually(lambda: is_stopped(node.vmm_of(sandbox)), 60)
         assert api.get(f"/sandboxes/{sandbox.sandbox_id}").status_code == 503
+        # It would not hear of a revocation.
+        assert (api.get(f"{node.url}/secrets").status_code, node.http.get("/secrets").status_code) == (503, 200)
     finally:
         for scheduler in fleet.schedulers:
             scheduler.start()
     fleet.wait_until_whole()
     assert sandbox.commands.run("echo on").stdout == "on\n"
+
+
+def test_a_guest_that_is_stopped_at_its_deadline_is_paused_once_it_runs_again(fleet, api):
+    node = fleet.nodes[1]
+    sandbox = fleet.create_on(node, autoPause=True)
+    sandbox.files.write("/tmp/kept", "yes")
+    with fleet.reconfigured(node, "[orchestrator]\nguest_answer_secs = 2\n"):
+        misses = node.log.count("cannot act on a sandbox in time")
+        sandbox.set_timeout(LEASE_SECONDS + 2)
+        with partitioned(node):
+            eventually(lambda: node.log.count("cannot act on a sandbox in time") > misses + MISSES_MAX, 120)
+        fleet.wait_until_whole()
+    eventually(lambda: api.get(f"/sandboxes/{sandbox.sandbox_id}").json().get("state") == "paused", 90)
+    assert sandbox.connect().files.read("/tmp/kept") == "yes"
+
+
+def test_a_node_binds_its_sandboxes_again_if_etcd_has_lost_them(fleet, api):
+    node = fleet.nodes[0]
+    key = f"/agentenv/bindings/{fleet.create_on(node).sandbox_id}"
+    fleet.etcdctl("del", key)
+    fleet.etcdctl("del", f"/agentenv/nodes/{node.name}")
+    eventually(lambda: '"running"' in fleet.etcdctl("get", key))
+    fleet.wait_until_whole()
 
 
 async def test_a_late_binding_a_second_host_with_one_id_and_an_emptied_disk_cannot_confuse_a_scheduler(fleet):
@@ -176,17 +202,17 @@ async def test_a_late_binding_a_second_host_with_one_id_and_an_emptied_disk_cann
 
     sandbox_id, trust = new_id(), Trust(fleet.variables["AENV_CLUSTER_SECRET"])
     async with open_schedulers([fleet.schedulers[0].address], trust) as schedulers:
-        await schedulers.ask(heartbeat("first"))
+        lease = await schedulers.ask(heartbeat("first"))
         assert (await bind("running", 2), await bind("paused", 1)) == ("running", "running")
         with pytest.raises(Conflict, match="another node has the id 'unlisted'"):
             await schedulers.ask(heartbeat("second"))
-        await schedulers.ask(Leave("unlisted"))
+        await schedulers.ask(Leave("unlisted", lease.id))
         with trio.fail_after(60):
             while True:  # A scheduler that has just started gives no verdict.
-                await schedulers.ask(heartbeat("second"))
+                lease = await schedulers.ask(heartbeat("second"))
                 with suppress(Unavailable):
                     assert (await schedulers.ask(LookUp(sandbox_id))).binding.state == "lost"
                     break
                 await trio.sleep(0.5)
         assert await bind("running", 3) == "lost"
-        await schedulers.ask(Leave("unlisted"))
+        await schedulers.ask(Leave("unlisted", lease.id))

@@ -12,8 +12,10 @@ import httpx
 import pytest
 from e2b import Sandbox, Template, Volume
 
+from agentenv.cluster.hop import HOP_HEADER, MISDIRECTED, Hop, marked
+from agentenv.cluster.trust import Trust
 from tests.cluster.fleet import HUB, SERVER, Part, on, run, through
-from tests.cluster.programs import BIN, free_port
+from tests.cluster.programs import free_port
 from tests.envd_client import Envd
 from tests.guest_web_server import PORT
 from tests.running_server import eventually
@@ -45,12 +47,10 @@ def test_keys_and_secrets_hold_everywhere_at_once_and_etcd_cannot_read_them(flee
     assert fleet.http.post("/secrets", json={"name": "token", "value": "x"}, headers=key).status_code == 409
     for node in fleet.nodes:
         assert node.http.get("/secrets/token", headers=key).json()["currentVersion"] == 1
-    stored = run(
-        BIN / "etcdctl", "--endpoints", fleet.etcd, "get", "--prefix", "/", capture_output=True, errors="replace"
-    )
-    assert "secrets/everywhere/token" in stored.stdout
-    assert value not in stored.stdout + fleet.log
-    assert fleet.variables["AENV_CLUSTER_SECRET"] not in stored.stdout + fleet.log
+    stored = fleet.etcdctl("get", "--prefix", "/")
+    assert "secrets/everywhere/token" in stored
+    assert value not in stored + fleet.log
+    assert fleet.variables["AENV_CLUSTER_SECRET"] not in stored + fleet.log
     fleet.http.delete(f"/admin/keys/{made['keyID']}").raise_for_status()
     assert [node.http.get("/secrets", headers=key).status_code for node in fleet.nodes] == [401] * 3
 
@@ -98,6 +98,34 @@ def test_a_volume_is_shared_by_sandboxes_on_every_node(fleet, api):
     assert (api.get("/volumes").json(), list(keeper.home.glob(f"volumes/{volume.volume_id}*"))) == ([], [])
 
 
+def test_a_volume_is_deleted_only_where_its_disk_is_and_one_on_a_dead_node_can_be_forgotten(fleet, api):
+    volume_id = Volume.create("data").volume_id
+    others = [node for node in fleet.nodes if not (node.home / f"volumes/{volume_id}.ext4").exists()]
+    assert [api.delete(f"/volumes/{volume_id}", headers=on(node)).status_code for node in others] == [409, 409]
+    for key in f"accounts/volumes/{volume_id}", "accounts-revision":  # As docs/cluster.md says.
+        fleet.etcdctl("put", f"/agentenv/{key}", "")
+    eventually(lambda: not any(api.get("/volumes", headers=on(node)).json() for node in fleet.nodes))
+
+
+def test_an_idempotency_key_that_etcd_has_forgotten_makes_a_whole_sandbox_or_none(fleet, api):
+    def create(key, node):
+        return api.post("/sandboxes", json={"templateID": "base"}, headers=on(node) | {"Idempotency-Key": key})
+
+    def create_again(key, *, offered):
+        sandbox_id = create(key, fleet.nodes[0]).json()["sandboxID"]
+        if offered:
+            api.post(f"/sandboxes/{sandbox_id}/pause").raise_for_status()
+        api.delete(f"/sandboxes/{sandbox_id}").raise_for_status()
+        fleet.etcdctl("del", f"/agentenv/bindings/{sandbox_id}")
+        return create(key, fleet.nodes[1])
+
+    path = f"/sandboxes/{create_again('ran', offered=False).json()['sandboxID']}"
+    assert {api.get(f"{gateway.url}{path}").status_code for gateway in fleet.gateways} == {200}
+    as_gateway = {HOP_HEADER: marked(Trust(fleet.variables["AENV_CLUSTER_SECRET"]), Hop(HUB))}
+    assert api.get(f"{fleet.nodes[0].url}{path}", headers=as_gateway).status_code == MISDIRECTED
+    assert create_again("paused", offered=True).status_code == 409
+
+
 def test_a_drain_moves_running_and_paused_sandboxes_away(fleet, api):
     node = fleet.nodes[0]
     volume, paused = Volume.create("data"), fleet.create_on(node)
@@ -130,25 +158,13 @@ def test_what_a_full_node_cannot_start_goes_to_the_others(fleet, api):
     for each in parent, paused:
         each.files.write("/tmp/kept", "yes")
     paused.pause()
-
-    def restart(config):
-        node.kill()
-        node.config = config
-        node.start()
-        fleet.wait_until_whole()
-
-    roomy = node.config
-    try:
-        restart(
-            f"{roomy}[orchestrator]\nmin_available_memory_mib = 1000000000\nadmission_wait_secs = 0.1\n{PARK_AT_ONCE}"
-        )
+    full = "[orchestrator]\nmin_available_memory_mib = 1000000000\nadmission_wait_secs = 0.1\n"
+    with fleet.reconfigured(node, full + PARK_AT_ONCE):
         forks = api.post(f"/sandboxes/{parent.sandbox_id}/fork", json={"count": 2}).json()
         children = [Sandbox.connect(each["sandbox"]["sandboxID"]) for each in forks]
         assert {fleet.node_of(each) for each in children} == set(fleet.nodes[:2])
         assert [each.files.read("/tmp/kept") for each in (*children, paused.connect())] == ["yes"] * 3
         assert node not in {fleet.node_of(Sandbox.create()) for _ in range(3)}
-    finally:
-        restart(roomy)
 
 
 def test_a_guest_sees_its_client_and_nothing_of_the_fleet(fleet):
