@@ -1,5 +1,7 @@
-"""What the keeper of steps frees, against real records."""
+"""What the keeper of steps frees and where it puts a head, against real records."""
 
+import math
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +10,9 @@ from msgspec.structs import replace
 
 from agentenv.actors.node import _starting
 from agentenv.actors.records import Records
-from agentenv.actors.step_trees import Add, Step, Trees
+from agentenv.actors.step_trees import Add, Prune
+from agentenv.actors.steps import GoBack, Steps
+from agentenv.errors import Unavailable
 from agentenv.model import Context, Ending, Machine, Origin, Settings, Snapshot
 from agentenv.storage.database import open_database
 from agentenv.supervisor import Supervisor
@@ -16,41 +20,56 @@ from agentenv.supervisor import Supervisor
 SNAPSHOT = Snapshot(
     id="s", created_at=0, kit="k", accelerator="tcg", machine=Machine(1, 512, 1024), context=Context(), disk=()
 )
+PARENT = replace(_starting("parent", SNAPSHOT, Settings(template_id="t"), Context(), 100), state="running")
+
+
+class Tree:
+    """One sandbox, whose rollbacks fail."""
+
+    def __init__(self, database):
+        leases = SimpleNamespace(hold=lambda *_: None, release=lambda _: None)
+        layers = SimpleNamespace(leases=leases, lease=lambda _: nullcontext())
+        self.records, self.supervisor, self.fails_too_late = Records(database), Supervisor(), False
+        self.steps = Steps(self.supervisor, database, self.records, layers, lambda _: self, lambda: None)
+
+    async def ask(self, _):
+        if self.fails_too_late:
+            await self.records.store(replace(PARENT, rollbacks=1))
+        raise Unavailable("it failed")
+
+    async def add_step(self):
+        return await self.steps.keeper.ask(Add(self.steps._new_step(PARENT, "manual", SNAPSHOT)), seconds=math.inf)
 
 
 @pytest.fixture
-def database(tmp_path):
+async def tree(tmp_path, nursery):
     with open_database(tmp_path / "records.db", may_create=True) as database:
-        yield database
+        tree = Tree(database)
+        nursery.start_soon(tree.supervisor)
+        await tree.records.store(PARENT)
+        yield tree
 
 
-async def test_a_fork_that_is_still_starting_keeps_its_tree_until_it_fails(database, nursery, autojump_clock):
-    leases = SimpleNamespace(hold=lambda *_: None, release=lambda _: None)
-    records, supervisor = Records(database), Supervisor()
-    trees = Trees(database, records, SimpleNamespace(leases=leases, lease=lambda _: trio.CancelScope()))
-    keeper = supervisor.child("trees", trees.run)
-    nursery.start_soon(supervisor)
-    autojump_clock.autojump_threshold = 0.2  # Commits run in a thread.
-
-    parent = replace(_starting("parent", SNAPSHOT, Settings(template_id="t"), Context(), 100), state="running")
-    await records.store(parent)
-    step = Step(
-        id="a",
-        parent=None,
-        root="parent",
-        sandbox_id="parent",
-        origin=None,
-        kind="fork",
-        created_at=0,
-        snapshot=SNAPSHOT,
-    )
-    step = await keeper.ask(Add(step), seconds=float("inf"))
-    records.starting["fork"] = replace(parent, id="fork", state="starting", origin=Origin("parent", "parent", "a", 0))
-    await records.store(replace(parent, state="ended", ending=Ending("killed", "", 0)))
-    await trio.sleep(3)
+async def test_a_fork_that_is_still_starting_keeps_its_tree_until_it_fails(tree, mock_clock):
+    mock_clock.autojump_threshold = 0.1  # Commits run in a thread.
+    step, trees = await tree.add_step(), tree.steps.trees
+    origin = Origin("parent", "parent", step.id, 0)
+    tree.records.starting["fork"] = replace(PARENT, id="fork", state="starting", origin=origin)
+    await tree.records.store(replace(PARENT, state="ended", ending=Ending("killed", "", 0)))
+    trees.untidy.add("parent")
+    await tree.steps.keeper.ask(Prune("parent"), seconds=math.inf)
     assert trees.steps("parent") == [step]
 
-    del records.starting["fork"]
-    with trio.fail_after(100):
+    del tree.records.starting["fork"]
+    with trio.fail_after(300):
         while "parent" in trees:  # noqa: ASYNC110
             await trio.sleep(1)
+
+
+@pytest.mark.parametrize("too_late", [True, False])
+async def test_after_a_rollback_that_fails_the_head_says_where_the_sandbox_is(tree, too_late):
+    first, second = await tree.add_step(), await tree.add_step()
+    tree.fails_too_late = too_late
+    with pytest.raises(Unavailable):
+        await tree.steps.recorder("parent").ask(GoBack(first.number))
+    assert tree.steps.trees.head(PARENT) == (first if too_late else second)
