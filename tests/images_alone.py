@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import msgspec
 import trio
 
-from agentenv.actors.images import Images
-from agentenv.actors.layer import Layers
+from agentenv.actors.imaging.images import Images
+from agentenv.actors.storage.layer import Layers
 from agentenv.config import Config
 from agentenv.storage import layers as layer_files
 from agentenv.storage.database import open_database

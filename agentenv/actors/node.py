@@ -17,26 +17,26 @@ import trio
 from msgspec.structs import replace
 
 from agentenv import files
-from agentenv.actors import catalog, opening
 from agentenv.actors.accounts import Accounts
-from agentenv.actors.activity import Activity
-from agentenv.actors.admission import Admission
-from agentenv.actors.catalog import Catalog
-from agentenv.actors.custody import Custodian
-from agentenv.actors.device import Devices
+from agentenv.actors.density.activity import Activity
+from agentenv.actors.density.admission import Admission
 from agentenv.actors.extension import Extension
-from agentenv.actors.holdings import Holdings
-from agentenv.actors.layer import Layers
-from agentenv.actors.memory import Memories, device_of
 from agentenv.actors.quotas import Quotas
 from agentenv.actors.records import Records
+from agentenv.actors.repository import catalog, opening
+from agentenv.actors.repository.catalog import Catalog
+from agentenv.actors.repository.custody import Custodian
+from agentenv.actors.repository.holdings import Holdings
 from agentenv.actors.restore import Restorer
 from agentenv.actors.sandbox import Capture, Check, Kill, OpenGuest, SandboxMessage, Start
-from agentenv.actors.sandbox_actor import run_sandbox
-from agentenv.actors.sandbox_vm import Host
-from agentenv.actors.step_trees import steps_kept
-from agentenv.actors.steps import Steps
-from agentenv.actors.sweeper import Sweep, Sweeper
+from agentenv.actors.sandbox.actor import run_sandbox
+from agentenv.actors.sandbox.machine import Host
+from agentenv.actors.storage.device import Devices
+from agentenv.actors.storage.layer import Layers
+from agentenv.actors.storage.memory import Memories, device_of
+from agentenv.actors.storage.sweeper import Sweep, Sweeper
+from agentenv.actors.trajectory.steps import Steps
+from agentenv.actors.trajectory.trees import steps_kept
 from agentenv.actors.vm import Vms
 from agentenv.actors.volumes import Volumes
 from agentenv.config import Config

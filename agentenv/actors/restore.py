@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 
 import trio
 
-from agentenv.actors import device, pool
+from agentenv.actors import pool
 from agentenv.actors.capture import worth_sharing
-from agentenv.actors.layer import Layers
-from agentenv.actors.memory import device_of
-from agentenv.actors.traces import Starting
+from agentenv.actors.repository.traces import Starting
+from agentenv.actors.storage import device
+from agentenv.actors.storage.layer import Layers
+from agentenv.actors.storage.memory import device_of
 from agentenv.actors.vm import Shape, Vm, Vms
 from agentenv.config import PoolConfig
 from agentenv.errors import AgentEnvError, Busy

@@ -1,16 +1,16 @@
 """All that the API can reach: the node, and what is built on top of it."""
 
-from agentenv.actors.builds import Builds
+from agentenv.actors.building.builds import Builds
 from agentenv.actors.census import Census
-from agentenv.actors.collector import Collector
-from agentenv.actors.grading import Grader
-from agentenv.actors.images import Images
+from agentenv.actors.density.pressure import Pressure
+from agentenv.actors.imaging.images import Images
 from agentenv.actors.monitoring import Monitoring
 from agentenv.actors.node import Node
-from agentenv.actors.pressure import Pressure
-from agentenv.actors.sharing import Sharing
-from agentenv.actors.step_diff import Differ
-from agentenv.actors.transfer import Transfers
+from agentenv.actors.repository.collector import Collector
+from agentenv.actors.repository.sharing import Sharing
+from agentenv.actors.repository.transfer import Transfers
+from agentenv.actors.trajectory.diff import Differ
+from agentenv.actors.trajectory.grading import Grader
 
 
 class Services:

@@ -13,9 +13,9 @@ import trio
 from msgspec.structs import replace
 
 from agentenv import files
-from agentenv.actors import device
-from agentenv.actors.device import DeviceMessage, Devices
-from agentenv.actors.memory import Memories
+from agentenv.actors.storage import device
+from agentenv.actors.storage.device import DeviceMessage, Devices
+from agentenv.actors.storage.memory import Memories
 from agentenv.errors import AgentEnvError, AgentSilent, Invalid, Silent
 from agentenv.guest import wire
 from agentenv.model import Accelerator, CpuModel, Machine, Stack, VmmName, VmRecord, new_id

@@ -9,7 +9,7 @@ import structlog
 import trio
 from msgspec.structs import replace
 
-from agentenv.actors.sharing import repeat
+from agentenv.actors.repository.sharing import repeat
 from agentenv.cluster.guesses import Guesses
 from agentenv.cluster.links import BROKEN, READ_BYTES, Link
 from agentenv.cluster.passage import Passage, Site, refuse

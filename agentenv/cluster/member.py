@@ -10,8 +10,8 @@ import httpx
 import structlog
 import trio
 
+from agentenv.actors.repository.sharing import repeat
 from agentenv.actors.services import Services
-from agentenv.actors.sharing import repeat
 from agentenv.actors.vm import host_name
 from agentenv.actors.volumes import Volume
 from agentenv.cluster import watchdog

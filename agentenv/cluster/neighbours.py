@@ -8,7 +8,7 @@ import msgspec
 import structlog
 import trio
 
-from agentenv.actors.admission import CLONE_MIB
+from agentenv.actors.density.admission import CLONE_MIB
 from agentenv.actors.sandbox import OpenGuest, Start
 from agentenv.actors.services import Services
 from agentenv.actors.volumes import Volume

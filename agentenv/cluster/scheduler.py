@@ -11,7 +11,7 @@ import structlog
 import trio
 from msgspec.structs import replace
 
-from agentenv.actors.sharing import repeat
+from agentenv.actors.repository.sharing import repeat
 from agentenv.cluster import protocol, rpc
 from agentenv.cluster.discovery import Discovery
 from agentenv.cluster.etcd import Entry, Etcd, Operation, Outcome

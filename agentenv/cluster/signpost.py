@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 import trio
 
-from agentenv.actors import catalog, sandbox
+from agentenv.actors import sandbox
 from agentenv.actors.records import Ended
+from agentenv.actors.repository import catalog
 from agentenv.actors.services import Services
 from agentenv.cluster import neighbours
 from agentenv.cluster.bindings import has_moved, is_ours_alone, lost_ending

@@ -15,7 +15,9 @@ import trio
 import trio.lowlevel
 
 from agentenv import server, supervisor, tasks
-from agentenv.actors import capture, device, layer, leases, node, sandbox, sandbox_actor
+from agentenv.actors import capture, node, sandbox
+from agentenv.actors.sandbox import actor as sandbox_actor
+from agentenv.actors.storage import device, layer, leases
 from agentenv.errors import NotFound
 
 CALLS_MAX = 4  # In a step's name. Ways that differ only further out count as one.

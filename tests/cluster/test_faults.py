@@ -11,7 +11,7 @@ import pytest
 import trio
 from e2b import Sandbox
 
-from agentenv.actors.sandbox_actor import MISSES_MAX
+from agentenv.actors.sandbox.actor import MISSES_MAX
 from agentenv.cluster.protocol import Bind, Binding, Heartbeat, Leave, LookUp, Member, Place
 from agentenv.cluster.rpc import open_schedulers
 from agentenv.cluster.trust import Trust

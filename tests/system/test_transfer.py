@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from e2b import Sandbox
 
-from agentenv.actors.transfer import EXPORTS_AT_ONCE, IMPORTS_AT_ONCE
+from agentenv.actors.repository.transfer import EXPORTS_AT_ONCE, IMPORTS_AT_ONCE
 from agentenv.storage import descriptor, layers, lsmt, remote
 from agentenv.storage.fetching import Blob, InFile
 from agentenv.storage.packing import pack

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from agentenv.actors.node import _starting
-from agentenv.actors.post_mortem import classify
+from agentenv.actors.sandbox.post_mortem import classify
 from agentenv.model import Context, Lifecycle, Machine, Settings, Snapshot
 
 PANIC = "[ 1.2] Kernel panic - not syncing: "

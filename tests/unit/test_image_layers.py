@@ -13,7 +13,7 @@ import pytest
 import trio
 import zstandard
 
-from agentenv.actors import image_layers
+from agentenv.actors.imaging import layers as image_layers
 from agentenv.errors import Forbidden, Invalid, TooLarge
 from agentenv.images import conversion
 from agentenv.images.oci import digest_of

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from agentenv.actors import pressure
-from agentenv.actors.activity import Activity, is_at_rest
-from agentenv.actors.admission import Admission
+from agentenv.actors.density import pressure
+from agentenv.actors.density.activity import Activity, is_at_rest
+from agentenv.actors.density.admission import Admission
 from agentenv.config import OrchestratorConfig
 from agentenv.errors import AgentSilent
 from agentenv.guest import idleness

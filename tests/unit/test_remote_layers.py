@@ -19,7 +19,7 @@ import pytest
 from msgspec.structs import replace
 
 from agentenv import errors, linux
-from agentenv.actors.layer import merge_top
+from agentenv.actors.storage.layer import merge_top
 from agentenv.storage import cache, fetching, layers, remote
 from agentenv.storage.cache import CHUNK_BYTES
 from agentenv.storage.fetching import InFile, InRegistry, InStore

@@ -11,10 +11,10 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from agentenv.actors.collector import Collector
-from agentenv.actors.holdings import Holdings
 from agentenv.actors.records import Records
-from agentenv.actors.step_trees import Step, Trees
+from agentenv.actors.repository.collector import Collector
+from agentenv.actors.repository.holdings import Holdings
+from agentenv.actors.trajectory.trees import Step, Trees
 from agentenv.config import Config
 from agentenv.errors import Damaged, Invalid, Unavailable
 from agentenv.model import Context, Machine, Snapshot, Template, new_id

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from agentenv.actors.node import _starting
 from agentenv.actors.records import Records
-from agentenv.actors.step_trees import Add, Prune
-from agentenv.actors.steps import GoBack, Steps
+from agentenv.actors.trajectory.steps import GoBack, Steps
+from agentenv.actors.trajectory.trees import Add, Prune
 from agentenv.errors import Unavailable
 from agentenv.model import Context, Ending, Machine, Origin, Settings, Snapshot
 from agentenv.storage.database import open_database

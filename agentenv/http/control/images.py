@@ -8,8 +8,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from agentenv.actors.image_batches import Batch, Status
-from agentenv.actors.image_imports import Forget, Imported
+from agentenv.actors.imaging.batches import Batch, Status
+from agentenv.actors.imaging.imports import Forget, Imported
 from agentenv.errors import Invalid
 from agentenv.http.control import sandboxes, shapes
 from agentenv.http.control.routing import Call, Paging, Reply, Routes, Shape

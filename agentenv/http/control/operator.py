@@ -1,6 +1,6 @@
 """Routes for whoever runs the node."""
 
-from agentenv.actors.drain import Drained, drain
+from agentenv.actors.density.drain import Drained, drain
 from agentenv.http.control.routing import Call, Routes, Shape
 from agentenv.supervisor import Listing
 

@@ -1,6 +1,6 @@
 """Routes for the repository: waiting for an upload, snapshots in files and registries, and garbage collection."""
 
-from agentenv.actors import catalog
+from agentenv.actors.repository import catalog
 from agentenv.http.control.routing import Call, Download, Routes, Shape
 from agentenv.http.control.snapshots import SnapshotInfo
 from agentenv.images import snapshot_artifact, snapshot_file

@@ -10,10 +10,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from agentenv import metrics
-from agentenv.actors.admission import Admission
 from agentenv.actors.census import CountFiles, CountMemory, Files, Footprint
+from agentenv.actors.density.admission import Admission
+from agentenv.actors.density.pressure import Pressure
 from agentenv.actors.node import Node
-from agentenv.actors.pressure import Pressure
 from agentenv.errors import Forbidden
 from agentenv.http.control.routing import Call, Routes, Text
 from agentenv.model import Reason

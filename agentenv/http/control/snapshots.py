@@ -1,7 +1,7 @@
 """Routes for snapshots, which are templates taken from a sandbox."""
 
-from agentenv.actors import catalog
 from agentenv.actors.node import TakeSnapshot
+from agentenv.actors.repository import catalog
 from agentenv.http.control.routing import Call, Paging, Reply, Routes, Shape
 from agentenv.model import DEFAULT_TAG, Template
 

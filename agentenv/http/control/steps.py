@@ -7,10 +7,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from agentenv.actors import step_diff, step_trees
-from agentenv.actors.grading import Test
-from agentenv.actors.step_trees import Free, Kind, Trees
-from agentenv.actors.steps import Checkpoint, GoBack
+from agentenv.actors.trajectory import diff as step_diff
+from agentenv.actors.trajectory import trees as step_trees
+from agentenv.actors.trajectory.grading import Test
+from agentenv.actors.trajectory.steps import Checkpoint, GoBack
+from agentenv.actors.trajectory.trees import Free, Kind, Trees
 from agentenv.errors import Invalid, NotFound
 from agentenv.guest import wire
 from agentenv.http.control.routing import Call, Routes, Shape

@@ -10,9 +10,10 @@ import msgspec
 from msgspec import Meta
 from quart import request
 
-from agentenv.actors import build_log, builds, catalog
-from agentenv.actors.build_run import Job, Size
-from agentenv.actors.images import Credentials
+from agentenv.actors.building import build_log, builds
+from agentenv.actors.building.run import Job, Size
+from agentenv.actors.imaging.images import Credentials
+from agentenv.actors.repository import catalog
 from agentenv.errors import Invalid
 from agentenv.http.control import shapes
 from agentenv.http.control.routing import Call, Routes, Shape

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from agentenv.actors import builds, catalog
-from agentenv.actors.builds import Build, Status
+from agentenv.actors.building import builds
+from agentenv.actors.building.builds import Build, Status
+from agentenv.actors.repository import catalog
 from agentenv.errors import Invalid, NotFound
 from agentenv.http.control import template_builds
 from agentenv.http.control.routing import Call, Paging, Reply, Routes, Shape

@@ -1,0 +1,1 @@
+"""Building templates from steps and Dockerfiles."""

@@ -1,0 +1,1 @@
+"""Fitting sandboxes into the node's memory, and emptying the node."""

@@ -1,0 +1,1 @@
+"""Turning OCI images into layers and templates."""

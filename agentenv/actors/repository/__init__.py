@@ -1,0 +1,1 @@
+"""Templates, and all that passes between this node and the repository or its peers."""

@@ -1,0 +1,1 @@
+"""The owners of layers, block devices and memory devices, and what deletes layers."""

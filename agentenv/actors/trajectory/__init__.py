@@ -1,0 +1,1 @@
+"""Trees of steps: checkpoints, diffs and grading."""
