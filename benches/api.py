@@ -54,6 +54,25 @@ def overhead(server):
         return timed(server, calls)
 
 
+def limits(server):
+    """The rates at which the server's own process would fill one core, however fast the guests were."""
+
+    def rate(job, count):
+        before = sum(process.cpu_times()[:2])
+        for _ in range(count):
+            job()
+        return round(count / (sum(process.cpu_times()[:2]) - before))
+
+    process = psutil.Process(server.process.pid)
+    with Sandbox.create(timeout=3600) as sandbox:
+        server.wait_for_pools()
+        return {
+            "commands": rate(lambda: sandbox.commands.run("true"), CALLS),
+            "pauses and resumes": rate(lambda: sandbox.pause() and sandbox.connect(), CALLS // 3),
+            "creates and kills": rate(lambda: Sandbox.create().kill(), CALLS // 10),
+        }
+
+
 def stop_and_fill(server):
     """Fills the server's records with copies of one paused sandbox's, and returns that sandbox."""
     original = Sandbox.create()
@@ -97,7 +116,7 @@ def listing(server):
 
 def measure(rounds):
     with running_server() as server:
-        calls = overhead(server)
+        calls, rates = overhead(server), limits(server)
         lists, delete_seconds = listing(server)
     rule = "the client's time included"
     targets = [
@@ -105,5 +124,6 @@ def measure(rounds):
         for name, (ms, _) in calls.items()
     ]
     figures = {f"{name}: server CPU, ms": cpu_ms for name, (_, cpu_ms) in calls.items()}
+    figures |= {f"{name} for a second of the server's CPU": rate for name, rate in rates.items()}
     figures |= {f"{PAUSED} paused, {name}: median, ms": ms for name, (ms, _) in lists.items()}
     return {"targets": targets, "figures": figures | {f"{PAUSED} paused, bulk delete, s": delete_seconds}}
