@@ -32,6 +32,7 @@ dist: setup
 test: setup-tests lint types
 	$(SUDO) $(BIN)/python -m tests.downloads
 	$(SUDO) $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(SUDO) $(BIN)/pytest tests/cluster
 
 test-unit: setup-tests
 	$(SUDO) $(BIN)/pytest tests/unit

@@ -1,1 +1,1 @@
-"""Benchmarks. `make bench` runs them all; docs/benchmarks.md has the method and the figures."""
+"""Benchmarks. docs/benchmarks.md has the method and the figures."""

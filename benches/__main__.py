@@ -8,7 +8,9 @@ import re
 import sys
 import time
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
+from multiprocessing import get_context
 from pathlib import Path
 
 from benches import blocks, gvisor, plot
@@ -40,6 +42,10 @@ def show(name, result):
         table(["Figure", "Value"], [(name, round(value, 2)) for name, value in figures.items()])
 
 
+def measure(suite, rounds):
+    return import_module(f"benches.{'main_job' if suite == 'main' else suite}").measure(rounds)
+
+
 def main():
     suites = QUICK + LONG + IN_THE_LAB
     parser = argparse.ArgumentParser(prog="python -m benches", description=__doc__)
@@ -60,9 +66,10 @@ def main():
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     results, failed = {"host": host}, []
     for name in arguments.suites or QUICK + LONG * arguments.full:
-        began, module = time.monotonic(), import_module(f"benches.{'main_job' if name == 'main' else name}")
+        began, rounds = time.monotonic(), arguments.rounds or (FULL_ROUNDS if arguments.full else QUICK_ROUNDS)
         try:
-            result = module.measure(arguments.rounds or (FULL_ROUNDS if arguments.full else QUICK_ROUNDS))
+            with ProcessPoolExecutor(1, get_context("fork")) as process:  # So that none inherits another's state.
+                result = process.submit(measure, name, rounds).result()
         except Exception:  # The other suites are still worth having.
             traceback.print_exc()
             failed.append(name)

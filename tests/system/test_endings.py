@@ -56,14 +56,21 @@ def test_a_drained_nodes_sandboxes_carry_on_at_their_next_request_on_any_node():
         config = f'[snapshot]\nsync_secs = 0.2\n[backend.posix_fs]\nsnapshot_store = "{store}"\n'
         with node(config) as first, node(config) as second:
             moving, staying = (Sandbox.create(timeout=600, **at(first)) for _ in range(2))
-            doomed = Sandbox.create(timeout=600, lifecycle={"on_timeout": "kill"}, **at(first))
+            first.http.post("/volumes", json={"name": "local"}).raise_for_status()
+            options = {"lifecycle": {"on_timeout": "kill"}, "volume_mounts": {"/mnt/local": "local"}}
+            doomed = Sandbox.create(timeout=600, **options, **at(first))
             for each in (moving, staying):
                 each.commands.run("echo kept > /dev/shm/a")
             deadline = moving.get_info().end_at
             drained = first.http.post("/admin/drain").json()
             everyone = sorted(each.sandbox_id for each in (moving, staying, doomed))
-            assert (sorted(drained["paused"]), drained["failed"]) == (everyone, {})
+            assert (sorted(drained["paused"]), drained["failed"], drained["kept"]) == (
+                everyone,
+                {},
+                [doomed.sandbox_id],
+            )
             assert not [command for command in first.processes().values() if "-name" in command]
+            assert first.http.get("/nodes").json()[0]["status"] == "draining"
             assert first.http.post("/v2/sandboxes", json={}).status_code == 503
             assert first.http.post(f"/v2/sandboxes/{staying.sandbox_id}/connect", json={}).status_code == 503
 
@@ -80,7 +87,7 @@ def test_a_drained_nodes_sandboxes_carry_on_at_their_next_request_on_any_node():
 def test_a_backup_of_a_drained_home_runs_elsewhere(own_server):
     sandbox = Sandbox.create(timeout=600)
     sandbox.commands.run("echo kept | tee a > /dev/shm/a")
-    assert own_server.http.post("/admin/drain").json() == {"paused": [sandbox.sandbox_id], "failed": {}}
+    assert own_server.http.post("/admin/drain").json() == {"paused": [sandbox.sandbox_id], "failed": {}, "kept": []}
     own_server.kill(signal.SIGTERM)
     with running_server() as other:
         other.kill(signal.SIGTERM)

@@ -17,6 +17,7 @@ AT_ONCE = 8
 class Drained(msgspec.Struct, frozen=True):
     paused: list[str]
     failed: dict[str, str]  # Why each of these is still running, or is not in the repository.
+    kept: list[str]  # Safely paused, but bound to this node by their volumes.
 
 
 async def drain(node: Node, sharing: Sharing) -> Drained:
@@ -26,7 +27,7 @@ async def drain(node: Node, sharing: Sharing) -> Drained:
         await trio.sleep(0.05)
     # Running ones first: theirs is the work that would be lost.
     sandboxes = sorted(node.records.sandboxes.all(), key=lambda each: each.state != "running")
-    drained, to_pause, to_upload = Drained([], {}), iter(sandboxes), iter(sandboxes)
+    drained, to_pause, to_upload = Drained([], {}, []), iter(sandboxes), iter(sandboxes)
 
     async def pause() -> None:
         for each in to_pause:
@@ -37,7 +38,11 @@ async def drain(node: Node, sharing: Sharing) -> Drained:
 
     async def upload() -> None:
         for each in to_upload:
-            if each.id not in drained.failed:
+            if each.id in drained.failed:
+                continue
+            if not sharing.may_leave(each):
+                drained.kept.append(each.id)
+            else:
                 await attempt(each.id, sharing.offer(each.id))
 
     async def attempt(sandbox_id: str, step: Awaitable[object]) -> object:

@@ -68,19 +68,19 @@ class Sharing:
         paused = node.records.find(sandbox_id)
         if paused.state != "paused":
             raise Conflict(f"sandbox {sandbox_id!r} is running; pause it first")
-        if self._shared and not self._may_leave(paused):
+        if not self.may_leave(paused):
             raise Invalid(f"sandbox {sandbox_id!r} is paused, but stays on this node, which has its volumes")
         if self._shared and paused.offer != "made":
             with node.layers.lease(paused.snapshot.layers):
                 await node.layers.publish(paused.snapshot.layers)
                 await node.sandbox(sandbox_id).ask(sandbox.Offer(paused.snapshot.id))
 
-    def _may_leave(self, paused: Sandbox) -> bool:
-        return not paused.settings.volumes or self._node.volumes.are_shared
+    def may_leave(self, paused: Sandbox) -> bool:
+        return not (self._shared and paused.settings.volumes) or self._node.volumes.are_shared
 
     async def _upload(self) -> None:
         sandboxes = self._node.records.sandboxes.all()
-        waiting = (each for each in sandboxes if each.state == "paused" and self._may_leave(each))
+        waiting = (each for each in sandboxes if each.state == "paused" and self.may_leave(each))
 
         async def work() -> None:
             for each in waiting:

@@ -10,7 +10,7 @@ from agentenv.model import Reason
 from agentenv.storage.database import free_bytes
 
 LAST_WORDS_SECONDS = 5
-FULL_DISK_BYTES = 4 << 20  # With less free than this, a guest's writes have been failing.
+FULL_DISK_BYTES = 4 << 20  # With less free than this, a guest's writes have been waiting.
 
 
 async def cause_of_death(vm: Vm, layers: Path) -> tuple[Reason, str]:

@@ -88,6 +88,8 @@ def drain(api: Api, cancel: bool) -> None:
     drained = api.post("/admin/drain", patient=True)
     for sandbox in drained["paused"]:
         display.say(f"Paused {sandbox}")
+    for sandbox in drained["kept"]:
+        display.say(f"{sandbox} can resume only on this node, which has its volumes")
     if failed := [f"{sandbox}: {cause}" for sandbox, cause in drained["failed"].items()]:
         raise Failure("\n".join(["the node takes no new sandboxes, but these are not saved; drain it again", *failed]))
     display.say("Drained. `aenv drain --cancel` or a restart opens the node again.")

@@ -96,7 +96,7 @@ async def _describe(call: Call) -> NodeInfo:
         service_instance_id=_instance_id(),
         version=_version(),
         commit="",
-        status="ready",
+        status="draining" if node.admission.is_draining else "ready",
         accelerator=node.accelerator,
         sandbox_count=len(running),
         sandbox_starting_count=node.quotas.starting_count,
