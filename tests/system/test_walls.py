@@ -93,8 +93,8 @@ def test_a_vmm_can_write_to_nothing_shared(server, pair):
     assert set(one["writable"]) - {"/dev/kvm"} == {"/dev/null", "/dev/urandom"}
     assert not any(each["is_directory"] for each in one["descriptors"])
     theirs = {each["file"] for each in other["descriptors"]}
-    # All event descriptors are one inode, and so are all taps; but each is a thing of its own.
-    separate = ("anon_inode:", "/dev/net/tun", "/dev/null")
+    # All event descriptors are one inode, and so are all taps and all handles on KVM; but each is a thing of its own.
+    separate = ("anon_inode:", "/dev/net/tun", "/dev/kvm", "/dev/null")
     files = [each for each in one["descriptors"] if not each["target"].startswith(separate)]
     shared = [each for each in files if each["file"] in theirs]
     assert len(shared) >= 2  # The tools drive and the snapshot's memory.
@@ -102,7 +102,7 @@ def test_a_vmm_can_write_to_nothing_shared(server, pair):
     on_host = [each["target"] for each in files if each["writable"] and str(server.home) in each["target"]]
     assert on_host == []
     mappings = Path(f"/proc/{vmm_pid(server, pair[0])}/maps").read_text().splitlines()
-    assert [line for line in mappings if " rw-s " in line and "[" not in line] == []
+    assert [line for line in mappings if " rw-s " in line and "[" not in line and "kvm-vcpu" not in line] == []
 
 
 def test_a_jailed_program_does_not_inherit_the_servers_keyring(tmp_path):
