@@ -145,6 +145,7 @@ def test_a_lost_nodes_paused_sandboxes_resume_elsewhere_and_its_running_ones_sto
     assert ending_of(api, running)["reason"] == "node_lost"
     # The old owner, asked directly, does not start its copy of the pause.
     as_team = {"X-API-Key": api.headers["X-API-Key"]}
+    eventually(lambda: node.http.get("/secrets", headers=as_team).is_success)  # Once it has a lease again.
     assert node.http.post(f"/sandboxes/{paused.sandbox_id}/connect", headers=as_team).status_code == 404
     assert fleet.node_of(paused) is not node
     assert paused.files.read("/tmp/kept") == "after"
