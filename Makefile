@@ -3,7 +3,7 @@ PYTHON ?= python3
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
 BIN := .venv/bin
 PACKAGES := debian-archive-keyring e2fsprogs iproute2 mmdebstrap nftables python3-venv util-linux zstd
-TEST_PACKAGES := chromium patchelf shellcheck skopeo systemd umoci $(if $(shell command -v npm),,npm)
+TEST_PACKAGES := chromium fonts-dejavu-core patchelf shellcheck skopeo systemd umoci $(if $(shell command -v npm),,npm)
 
 .PHONY: setup setup-tests demo serve dist test test-unit test-cluster test-lab chaos bench bench-full lint types fmt lock
 

@@ -9,6 +9,7 @@ import httpx
 import pytest
 import trio
 
+from agentenv.actors.density.activity import Activity
 from agentenv.guest import wire
 from agentenv.http.traffic import Traffic, exchange, filesystem, proxy
 from agentenv.model import Settings
@@ -29,10 +30,14 @@ class Node:
 
     def __init__(self, nursery, script):
         self.sandbox = SimpleNamespace(
-            id="abc", state="running", envd_token="token", settings=Settings(template_id="base")
+            id="abc", state="running", envd_token="token", rollbacks=0, settings=Settings(template_id="base")
         )
         self.accounts = None
-        self.records = SimpleNamespace(sandboxes={"abc": self.sandbox})
+        self.activity = Activity()
+        self.records = SimpleNamespace(sandboxes={"abc": self.sandbox}, table={"abc": self.sandbox})
+        self.steps = SimpleNamespace(
+            is_automatic=lambda _: False, note_command=lambda *_: None, settle=lambda _: trio.lowlevel.checkpoint()
+        )
         self._nursery = nursery
         self.script = script
         self.told = []  # The requests that wanted no answer.
