@@ -35,12 +35,13 @@ class Node:
         self.accounts = None
         self.activity = Activity()
         self.records = SimpleNamespace(sandboxes={"abc": self.sandbox}, table={"abc": self.sandbox})
-        self.steps = SimpleNamespace(
-            is_automatic=lambda _: False, note_command=lambda *_: None, settle=lambda _: trio.lowlevel.checkpoint()
-        )
+        self.steps = SimpleNamespace(is_automatic=lambda _: False, note_command=lambda *_: None, settle=self._settle)
         self._nursery = nursery
         self.script = script
         self.told = []  # The requests that wanted no answer.
+
+    async def _settle(self, _):
+        await trio.lowlevel.checkpoint()
 
     async def open_guest(self, _):
         ours, theirs = trio.socket.socketpair()
