@@ -33,7 +33,7 @@ from agentenv.storage.lsmt import BLOCK_BYTES, BLOCK_SECTORS, SECTOR_BYTES, ZERO
 
 FLAT_OFFSET = 2 << 20  # Lines the file's large folios up with the guest's huge pages.
 FLAT_TAG = b"agentenv flat 1"
-BATCH_PAGES = 1024  # Python's part of a batch is then small, and it still fits the CPU's last cache.
+BATCH_PAGES = 512  # Fewer, and Python's part grows. From 4 MiB numpy asks for huge pages, which slows small captures.
 THREAD_PAGES_MIN = 512  # Fewer do not repay a thread.
 THREADS_MAX = 8  # More would only wait for the GIL.
 
