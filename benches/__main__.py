@@ -19,8 +19,8 @@ from tests.prepared import ROOT
 from tests.running_server import enter_closed_network
 
 # Each is a module here, with `measure(rounds)`.
-QUICK = ["main", "episodes", "api", "cli", "traffic", "network", "builds", "blocks", "cluster"]
-LONG = ["snapshots", "density", "repository", "trajectories", "images", "watching"]
+QUICK = ["main", "episodes", "api", "cli", "traffic", "network", "builds", "blocks", "repository", "cluster"]
+LONG = ["snapshots", "density", "trajectories", "images", "watching"]
 IN_THE_LAB = ["transports"]
 QUICK_ROUNDS, FULL_ROUNDS = 5, 20
 
