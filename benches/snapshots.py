@@ -81,7 +81,7 @@ def resumes(server, samples, rounds):
         timed("snapshot_resume_cold", rounds)
         with started(128, "true"):
             timed("snapshot_resume", rounds)
-        crowd = sandbox.fork(count=AT_ONCE, timeout=3600, request_timeout=600)
+        crowd = [each for _ in range(AT_ONCE // 10) for each in sandbox.fork(count=10, timeout=3600)]
     with ThreadPoolExecutor(AT_ONCE) as threads:
         list(threads.map(lambda each: each.pause(request_timeout=600), crowd))
         samples["concurrent_resume"] = list(threads.map(resume, crowd))
