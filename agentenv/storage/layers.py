@@ -3,7 +3,7 @@
 import errno
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
@@ -141,7 +141,7 @@ class LayerWriter:
         self._target = target
         self._temporary = target.with_name(f"{target.name}.tmp")
         self._header = lsmt.Header(lsmt.IS_HEADER | lsmt.IS_DATA | lsmt.IS_SEALED, virtual_bytes, tag=tag)
-        self._tail = append_at
+        self._tail = self._synced = append_at
         self._tail_lock = threading.Lock()
         with full_disk.reporting(f"layer {target.name}"):
             self._fd = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, LAYER_MODE)
@@ -172,6 +172,12 @@ class LayerWriter:
             first = self.append((blocks if count == len(blocks) else blocks[wanted]).data.cast("B"))
             source[wanted] = first + np.arange(count) * BLOCK_SECTORS
         return source
+
+    def sync_beyond(self, unsynced_bytes_max: int) -> None:
+        """Sync the file, if more than that has been appended since the last time."""
+        if self._tail - self._synced > unsynced_bytes_max:
+            self._synced = self._tail
+            os.fdatasync(self._fd)
 
     def seal(self, index: Index) -> None:
         """Write the index and give the layer its name."""
@@ -231,12 +237,14 @@ def _next_data(fd: int, offset: int, size: int) -> int:
         return size
 
 
-def merge(layers: Sequence[Path], target: Path) -> None:
+def merge(layers: Sequence[Path], target: Path, after_each_piece: Callable[[LayerWriter], None] | None = None) -> None:
     """Make one layer that stands for `layers`, bottom first. Zero extents stay, since lower layers may exist."""
     with open_layers(layers) as opened, LayerWriter(target, max(each.virtual_bytes for each in opened)) as writer:
         index = stacked_index(opened)
         for data in read_extents(opened, index):
             writer.append(data)
+            if after_each_piece:
+                after_each_piece(writer)
         writer.seal(index.compacted())
 
 

@@ -24,6 +24,7 @@ from agentenv.actors.restore import Restorer
 from agentenv.actors.sandbox.ledger import Ledger
 from agentenv.actors.sandbox.post_mortem import FULL_DISK_BYTES, cause_of_death
 from agentenv.actors.storage.layer import Layers, Lease
+from agentenv.actors.storage.merger import Merger
 from agentenv.actors.vm import Vm, Vms
 from agentenv.actors.volumes import Volumes
 from agentenv.config import OrchestratorConfig
@@ -62,6 +63,7 @@ class Host(msgspec.Struct, frozen=True):
     expiry_seconds: float  # The operator's, for paused sandboxes.
     volumes: Volumes
     platform: Platform
+    merger: Merger | None = None
 
 
 class SandboxVm:

@@ -52,10 +52,12 @@ class Lease:
             self._layers = stack
             self._leases.hold(self, stack)
 
-    def new_layer(self) -> LayerId:
-        layer = new_id()
+    def add(self, layer: LayerId) -> LayerId:
         self.hold((*(self._layers or ()), layer))
         return layer
+
+    def new_layer(self) -> LayerId:
+        return self.add(new_id())
 
     def end(self) -> None:
         self.hold(())

@@ -13,6 +13,7 @@ from agentenv.actors.records import Records
 from agentenv.actors.repository.catalog import Catalog
 from agentenv.actors.restore import Restorer
 from agentenv.actors.storage.layer import Layers
+from agentenv.actors.storage.merger import Merger
 from agentenv.errors import AgentEnvError
 from agentenv.storage.client import Storage
 from agentenv.storage.objects import Directory
@@ -42,6 +43,7 @@ class Sweeper:
         restorer: Restorer,
         storage: Storage,
         repository: Repository,
+        merger: Merger | None = None,
     ) -> None:
         self._records, self._catalog, self._layers, self._restorer = records, catalog, layers, restorer
         self._storage = storage
