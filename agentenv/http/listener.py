@@ -1,25 +1,20 @@
 """Each port serves everything: sandbox traffic is picked out by its headers, and the rest is the control plane."""
 
-import logging
 import socket
 import ssl
-import sys
 import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import hypercorn
 import structlog
 import trio
-from hypercorn.app_wrappers import ASGIWrapper
-from hypercorn.trio.tcp_server import TCPServer
-from hypercorn.trio.worker_context import WorkerContext
 
 from agentenv.actors.services import Services
 from agentenv.config import Config
 from agentenv.errors import Conflict
 from agentenv.http import tls, visits
+from agentenv.http.connection import Connection
 from agentenv.http.control.app import Control
 from agentenv.http.dashboard import Dashboard
 from agentenv.http.traffic import Traffic
@@ -68,7 +63,6 @@ async def serve(services: Services, ports: list[Port], mailbox: Mailbox[None], f
     """We accept connections ourselves, since under `hypercorn.trio.serve` an error in one of them ends them all."""
     control, traffic = Control(services), Traffic(services.node, services.node.config.domains)
     dashboard = Dashboard(services.node.accounts, control, traffic)
-    settings = _Settings()
     connections: set[trio.SocketStream] = set()
 
     @visits.observed
@@ -81,7 +75,7 @@ async def serve(services: Services, ports: list[Port], mailbox: Mailbox[None], f
         stream: Any = trio.SSLStream(plain, context, server_side=True, https_compatible=True) if context else plain
         connections.add(plain)
         try:
-            await _Connection(ASGIWrapper(app), settings, WorkerContext(None), {}, stream).run()
+            await Connection(app, stream, IDLE_SECONDS).run()
         except* Exception as failures:
             log.warning("dropped a connection", cause=place_of(failures))
         finally:
@@ -98,20 +92,6 @@ async def serve(services: Services, ports: list[Port], mailbox: Mailbox[None], f
         finally:
             for each in connections:  # hypercorn shields its writes, so a client that does not read would hold us.
                 each.socket.close()
-
-
-class _Connection(TCPServer):
-    async def _read_data(self) -> None:
-        await super()._read_data()
-        # Or hypercorn would keep the socket of a client that has gone until the idle time is over.
-        await self.context.terminated.set()
-
-
-class _Settings(hypercorn.Config):
-    keep_alive_timeout = IDLE_SECONDS
-    keep_alive_max_requests = sys.maxsize
-    include_server_header = False
-    errorlog = logging.getLogger("hypercorn")
 
 
 def place_of(error: BaseException) -> str:
