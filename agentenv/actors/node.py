@@ -34,6 +34,7 @@ from agentenv.actors.sandbox.machine import Host
 from agentenv.actors.storage.device import Devices
 from agentenv.actors.storage.layer import Layers
 from agentenv.actors.storage.memory import Memories, device_of
+from agentenv.actors.storage.merger import Merger
 from agentenv.actors.storage.sweeper import Sweep, Sweeper
 from agentenv.actors.trajectory.steps import Steps
 from agentenv.actors.trajectory.trees import steps_kept
@@ -158,6 +159,7 @@ class Node:
         self.activity = Activity()
         self.supervisor = tree = Supervisor()
         self.volumes = Volumes(tree, config.volumes, home, database, self.records)
+        merger = Merger(tree, layers, self.catalog)
         self._host = Host(
             config=config.orchestrator,
             records=self.records,
@@ -173,6 +175,7 @@ class Node:
             expiry_seconds=config.snapshot.paused_expiry_secs,
             volumes=self.volumes,
             platform=self.platform,
+            merger=merger,
         )
         self.starts: Counter[bool] = Counter()  # By whether they worked.
         self.place_fork: Callable[[Start], Awaitable[Sandbox]] = self.start_fork  # A fleet may pick another node.
@@ -184,7 +187,7 @@ class Node:
         tree.child("pools", pools)
         tree.child("sandboxes", self._sandboxes)
         self.steps = Steps(tree, database, self.records, layers, self.sandbox, self.check_room)
-        sweeper = Sweeper(self.records, self.catalog, layers, self.restorer, storage, repository)
+        sweeper = Sweeper(self.records, self.catalog, layers, self.restorer, storage, repository, merger)
         self._sweeper = tree.child("sweeper", sweeper.run, capacity=2)
         self.address = tree.child("requests", self._run)
         self._abandoned = trio.Event()
