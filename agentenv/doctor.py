@@ -25,8 +25,7 @@ from agentenv.net.slot import create_slot, inside, new_namespace
 from agentenv.storage import fuse_kernel
 from agentenv.storage.choice import choose_transport, why_not_ublk
 from agentenv.storage.database import free_bytes
-from agentenv.vmm import platform
-from agentenv.vmm.cgroups import Cgroups
+from agentenv.vmm import cgroups, platform
 
 CAN_RUN, CANNOT_RUN, CANNOT_TELL = 0, 1, 3  # Exit statuses. 2 is argparse's.
 DESCRIPTORS_PER_SANDBOX = 16  # Its own, and a few connections to it.
@@ -129,10 +128,8 @@ def _fuse(_: Config) -> Finding:
 
 
 def _cgroups(_: Config) -> Finding:
-    groups = Cgroups(f"aenv-doctor-{os.getpid()}")
-    version = 2 if (groups.memory_group / "memory.max").exists() else 1
-    groups.remove()
-    return Finding("ok", f"version {version} limits each VM's CPU, memory and threads")
+    cgroups.Cgroups(f"aenv-doctor-{os.getpid()}").remove()
+    return Finding("ok", f"version {cgroups.version()} limits each VM's CPU, memory and threads")
 
 
 def _nftables(config: Config) -> Finding:

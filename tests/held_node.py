@@ -2,28 +2,25 @@
 
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 from agentenv.actors.vm import host_name
 from agentenv.model import new_id
+from agentenv.vmm import cgroups
 from tests.running_server import eventually, running_server
-
-_ROOT = Path("/sys/fs/cgroup")
 
 
 @contextmanager
 def held_server(mib, config=""):
-    if (_ROOT / "cgroup.controllers").exists():  # On version 2 the VMs have a group of their own, at the top.
+    top = cgroups.tops()["memory"]
+    if cgroups.version() == 2:  # There the VMs' group is not inside the server's.
         with running_server(config) as server:
-            (_ROOT / host_name(server.home) / "memory.max").write_text(str(mib << 20))
+            cgroups.limit_memory(top / host_name(server.home), mib << 20)
             eventually(lambda: memory(server)["totalMib"] == mib)
             yield server
         return
-    lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
-    group = _ROOT / "memory" / next(path[1:] for _, name, path in lines if name == "memory") / f"held-{new_id()}"
-    group.mkdir()
+    (group := top / f"held-{new_id()}").mkdir()
     try:
-        (group / "memory.limit_in_bytes").write_text(str(mib << 20))
+        cgroups.limit_memory(group, mib << 20)
         join = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', group / "cgroup.procs"]
         with running_server(config, program=[*join, sys.executable, "-m", "agentenv.server"]) as server:
             yield server

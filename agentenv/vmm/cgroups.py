@@ -1,9 +1,10 @@
 """A cgroup for each VMM, on version 1 or 2, so that even a VMM that its guest has taken over harms only itself.
 
-Every call blocks: moving a process waits for the kernel to pass a grace period, some milliseconds.
+All that differs between the versions is here. Every call blocks: moving a process waits some milliseconds.
 """
 
 import errno
+import itertools
 import os
 import signal
 import time
@@ -14,10 +15,11 @@ from agentenv.errors import AgentEnvError
 from agentenv.model import Machine
 
 VMM_MEMORY_MIB = 384  # Beyond the guest's: QEMU itself, translated code, and page tables.
-VMM_THREADS = 160  # Beyond one for each CPU: QEMU keeps up to 64 for each drive.
+VMM_THREADS = 160  # Beyond one for each CPU: QEMU's drives share up to 64.
 
 _ROOT = Path("/sys/fs/cgroup")
 _CONTROLLERS = ("cpu", "memory", "pids")
+_MEMORY_LIMITS = {1: ("memory.limit_in_bytes",), 2: ("memory.max", "memory.high")}  # By version. The hard one first.
 _PERIOD_US = 100_000
 _LEAF = "init"  # For a container's own processes.
 
@@ -26,8 +28,8 @@ class Cgroups:
     """`name` holds a group for each VM. Beside it, `name-idle` gives way to them when CPU time is short."""
 
     def __init__(self, name: str) -> None:
-        self._unified = (_ROOT / "cgroup.controllers").exists()
-        self._parents = {controller: top / name for controller, top in _tops(self._unified).items()}
+        self._unified = version() == 2
+        self._parents = {controller: top / name for controller, top in tops().items()}
         self._idle = self._parents["cpu"].with_name(f"{name}-idle")
         try:
             if self._unified:
@@ -50,22 +52,19 @@ class Cgroups:
         (self._idle / "cgroup.procs").write_text(str(pid))
 
     def confine(self, vm: str, pid: int, machine: Machine) -> None:
-        quota = (machine.cpus + 1) * _PERIOD_US  # One more for the devices.
+        groups = {controller: parent / vm for controller, parent in self._parents.items()}
+        for group in set(groups.values()):
+            group.mkdir(exist_ok=True)
         memory = ((machine.memory_mib * 65 // 64) + VMM_MEMORY_MIB) << 20
-        limits = {
-            "cpu": ("cpu.max", f"{quota} {_PERIOD_US}") if self._unified else ("cpu.cfs_quota_us", quota),
-            "memory": ("memory.max" if self._unified else "memory.limit_in_bytes", memory),
-            "pids": ("pids.max", machine.cpus + VMM_THREADS),
-        }
-        for controller, (file, value) in limits.items():
-            (self._parents[controller] / vm).mkdir(exist_ok=True)
-            (self._parents[controller] / vm / file).write_text(str(value))
+        limit_cpus(groups["cpu"], machine.cpus + 1)  # One more for the devices.
+        limit_memory(groups["memory"], memory)
+        (groups["pids"] / "pids.max").write_text(str(machine.cpus + VMM_THREADS))
         # As much swap again. Otherwise the limit on memory would only move the excess there.
         file, value = ("memory.swap.max", memory) if self._unified else ("memory.memsw.limit_in_bytes", 2 * memory)
-        if (swap := self._parents["memory"] / vm / file).exists():
+        if (swap := groups["memory"] / file).exists():
             swap.write_text(str(value))
-        for parent in set(self._parents.values()):
-            (parent / vm / "cgroup.procs").write_text(str(pid))
+        for group in set(groups.values()):
+            (group / "cgroup.procs").write_text(str(pid))
 
     def vms(self) -> set[str]:
         return {group.name for parent in self._parents.values() for group in parent.iterdir() if group.is_dir()}
@@ -80,16 +79,62 @@ class Cgroups:
             _remove(group)
 
 
-def _tops(unified: bool) -> dict[str, Path]:
+def version() -> int:
+    return 2 if (_ROOT / "cgroup.controllers").exists() else 1
+
+
+def tops() -> dict[str, Path]:
     """The group that ours go in, for each controller."""
-    if unified:  # At the top: version 2 gives no controllers below a group that holds processes, like the server's.
-        tops = dict.fromkeys((_ROOT / "cgroup.controllers").read_text().split(), _ROOT)
+    if version() == 2:  # At the top: it gives no controllers below a group that holds processes, like the server's.
+        found = dict.fromkeys((_ROOT / "cgroup.controllers").read_text().split(), _ROOT)
     else:  # Inside the server's own groups, whose limits then hold for its VMs too.
         lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
-        tops = {each: _ROOT / each / path[1:] for _, controllers, path in lines for each in controllers.split(",")}
-    if missing := [controller for controller in _CONTROLLERS if controller not in tops]:
+        found = {each: _mounted(each, path) for _, controllers, path in lines for each in controllers.split(",")}
+    if missing := [controller for controller in _CONTROLLERS if controller not in found]:
         raise AgentEnvError(f"{_ROOT} lacks the cgroup controllers that limit a VM: {', '.join(missing)}")
-    return {controller: tops[controller] for controller in _CONTROLLERS}
+    return {controller: found[controller] for controller in _CONTROLLERS}
+
+
+def limit_cpus(group: Path, cpus: int) -> None:
+    if version() == 2:
+        (group / "cpu.max").write_text(f"{cpus * _PERIOD_US} {_PERIOD_US}")
+        return
+    try:
+        (group / "cpu.cfs_quota_us").write_text(str(cpus * _PERIOD_US))
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # That says that a group around it has a lower quota, which holds for it too.
+            raise
+
+
+def limit_memory(group: Path, size_bytes: int) -> None:
+    (group / _MEMORY_LIMITS[version()][0]).write_text(str(size_bytes))
+
+
+def memory_limits(group: Path) -> dict[Path, int]:
+    """In bytes, for each that has one of this group and those around it."""
+    limits: dict[Path, int] = {}
+    around = (each for each in (group, *group.parents) if each.is_relative_to(_ROOT))
+    for each, name in itertools.product(around, _MEMORY_LIMITS[version()]):
+        with suppress(FileNotFoundError, ValueError):  # No controller here, or "max".
+            limit = int((each / name).read_bytes())
+            limits[each] = min(limit, limits.get(each, limit))
+    return limits
+
+
+def memory_held(group: Path) -> int:
+    """The bytes that it uses, less the caches that the kernel can drop."""
+    usage, prefix = ("memory.current", "") if version() == 2 else ("memory.usage_in_bytes", "total_")
+    words = (group / "memory.stat").read_text().split()
+    stat = dict(zip(words[::2], words[1::2], strict=True))
+    cache = sum(int(stat.get(prefix + name, 0)) for name in ("active_file", "inactive_file", "slab_reclaimable"))
+    return int((group / usage).read_bytes()) - cache
+
+
+def _mounted(controller: str, path: str) -> Path:
+    """A group of version 1. A container is told its whole path, but has only the end of that mounted."""
+    parts = Path(path).parts[1:]
+    candidates = (_ROOT.joinpath(controller, *parts[skipped:]) for skipped in range(len(parts)))
+    return next(filter(Path.is_dir, candidates), _ROOT / controller)
 
 
 def _hand_down(group: Path) -> None:

@@ -11,14 +11,14 @@ from pathlib import Path
 import pytest
 
 from agentenv.model import Machine
-from agentenv.vmm.cgroups import VMM_MEMORY_MIB, VMM_THREADS, Cgroups
+from agentenv.vmm.cgroups import VMM_MEMORY_MIB, VMM_THREADS, Cgroups, limit_cpus, limit_memory, tops, version
 from agentenv.vmm.host_memory import HostMemory
 from tests.prepared import ROOT
 from tests.running_server import eventually
 
 TOP = Path("/sys/fs/cgroup")
 MACHINE = Machine(cpus=1, memory_mib=128, disk_mib=1024)
-IS_VERSION_2 = (TOP / "cgroup.controllers").exists()
+on_version_1 = pytest.mark.skipif(version() == 2, reason="only cgroup version 1 has this trouble")
 in_lab = pytest.mark.skipif("IN_LAB" not in os.environ, reason="`make test-lab` runs this, on cgroup version 2")
 
 FILL = "import mmap; held = mmap.mmap(-1, {} << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE); print('full'); input()"
@@ -29,6 +29,17 @@ try:
         os.fork() or signal.pause()
 except BlockingIOError:
     print(count)
+"""
+IN_CONTAINER = """
+import subprocess
+from agentenv.model import Machine
+from agentenv.vmm.cgroups import Cgroups
+cgroups = Cgroups("inner")
+with subprocess.Popen(["sleep", "600"]) as vmm:
+    cgroups.confine("vm", vmm.pid, Machine(1, 128, 1024))
+    print(open(f"/proc/{vmm.pid}/cgroup").read() + open("/proc/self/cgroup").read(), end="")
+    cgroups.release("vm")
+cgroups.remove()
 """
 
 
@@ -54,7 +65,7 @@ def confined(cgroups, script, machine=MACHINE):
 
 
 def test_memory_is_granted_up_to_the_limit_and_admission_sees_it(cgroups):
-    (cgroups.memory_group / ("memory.max" if IS_VERSION_2 else "memory.limit_in_bytes")).write_text(str(1 << 30))
+    limit_memory(cgroups.memory_group, 1 << 30)
     with confined(cgroups, FILL.format(VMM_MEMORY_MIB)) as child:
         assert child.stdout.readline() == b"full\n"
         memory = HostMemory(cgroups.memory_group).measure()
@@ -72,6 +83,22 @@ def test_forks_stop_at_the_limit_and_a_release_ends_them_all(cgroups):
         assert int(child.stdout.readline()) == MACHINE.cpus + VMM_THREADS
 
 
+def test_a_vm_may_have_more_cpus_than_the_quota_around_it(cgroups):
+    limit_cpus(tops()["cpu"] / cgroups.memory_group.name, 1)
+    with confined(cgroups, "print('confined')", Machine(4, 128, 1024)) as child:
+        assert child.stdout.readline() == b"confined\n"
+
+
+@on_version_1
+def test_in_a_container_that_has_only_its_own_groups_mounted_vms_stay_inside_them(cgroups):
+    name = cgroups.memory_group.name
+    enter = [f"echo $$ > {top / name}/cgroup.procs" for top in tops().values()]
+    mount = [f"mount --bind {top / name} {TOP / controller}" for controller, top in tops().items()]
+    script = "; ".join([*enter, *mount, 'exec "$0" -c "$1"'])
+    said = subprocess.check_output(["unshare", "--mount", "sh", "-ec", script, sys.executable, IN_CONTAINER], cwd=ROOT)
+    assert said.count(f"/{name}/inner/vm\n".encode()) == len(tops())
+
+
 @in_lab
 def test_more_busy_threads_than_the_quota_are_throttled(cgroups):
     with confined(cgroups, "import os\nos.fork()\nwhile True: pass", Machine(0, 128, 1024)):  # The lab has two CPUs.
@@ -80,22 +107,11 @@ def test_more_busy_threads_than_the_quota_are_throttled(cgroups):
 
 @in_lab
 def test_in_a_container_its_processes_step_aside_and_vms_stay_inside_it(cgroups):
-    inside = """
-import subprocess
-from agentenv.model import Machine
-from agentenv.vmm.cgroups import Cgroups
-cgroups = Cgroups("inner")
-with subprocess.Popen(["sleep", "600"]) as vmm:
-    cgroups.confine("vm", vmm.pid, Machine(1, 128, 1024))
-    print(open(f"/proc/{vmm.pid}/cgroup").read() + open("/proc/self/cgroup").read(), end="")
-    cgroups.release("vm")
-cgroups.remove()
-"""
     (container := cgroups.memory_group / "container").mkdir()
     enter = f'echo $$ > {container}/cgroup.procs; exec unshare --cgroup --mount sh -ec "$0" "$@"'
     start = f'umount {TOP}; mount -t cgroup2 none {TOP}; exec "$0" -c "$1"'
     try:
-        said = subprocess.check_output(["sh", "-ec", enter, start, sys.executable, inside], cwd=ROOT)
+        said = subprocess.check_output(["sh", "-ec", enter, start, sys.executable, IN_CONTAINER], cwd=ROOT)
         assert said == b"0::/inner/vm\n0::/init\n"
     finally:
         for group, _, _ in os.walk(container, topdown=False):
