@@ -3,8 +3,10 @@
 import enum
 import os
 import struct
+from pathlib import Path
 
-from agentenv import errors, linux
+from agentenv import errors
+from agentenv.storage.detached_mount import mount_detached
 
 ROOT_NODE = 1
 TRANSFER_BYTES_MAX = 1 << 20
@@ -33,10 +35,7 @@ _MAJOR, _MINOR = 7, 36
 _ASYNC_READ, _BIG_WRITES, _ASYNC_DIRECT_IO, _PARALLEL_LOOKUPS, _MAX_PAGES = 1, 1 << 5, 1 << 15, 1 << 18, 1 << 22
 _HAS_RESEND = 1 << 7
 _BACKGROUND_REQUESTS_MAX = 1024  # For all devices together.
-
-_SYS_FSOPEN, _SYS_FSCONFIG, _SYS_FSMOUNT = 430, 431, 432
-_SET_FLAG, _SET_STRING, _CREATE = 0, 1, 6
-_CLOSE_ON_EXEC = 1
+_SYSCTLS = Path("/proc/sys/fs/fuse")
 
 
 class Operation(enum.IntEnum):
@@ -55,27 +54,19 @@ class Operation(enum.IntEnum):
 
 
 def mount() -> tuple[int, int, bool]:
-    """Make a mount that is never part of any tree, and so ends with its descriptors.
-
-    Returns the connection, the root directory, and whether the kernel can resend what a dead daemon had read.
-    """
+    """Returns the connection, the root directory, and whether the kernel can resend what a dead daemon had read."""
     try:
         connection = os.open("/dev/fuse", os.O_RDWR)
-        context = _call("fsopen", _SYS_FSOPEN, b"fuse", _CLOSE_ON_EXEC)
-        owner = {"user_id": os.geteuid(), "group_id": os.getegid()}
-        for key, value in {"source": "agentenv", "fd": connection, "rootmode": 40000, **owner}.items():
-            _call(f"set {key}", _SYS_FSCONFIG, context, _SET_STRING, key.encode(), str(value).encode(), 0)
-        _call("set allow_other", _SYS_FSCONFIG, context, _SET_FLAG, b"allow_other", None, 0)
-        _call("create", _SYS_FSCONFIG, context, _CREATE, None, None, 0)
-        root = _call("fsmount", _SYS_FSMOUNT, context, _CLOSE_ON_EXEC, linux.MS_NOSUID | linux.MS_NODEV)
-        os.close(context)
+        access = {"user_id": os.geteuid(), "group_id": os.getegid(), "allow_other": None}
+        root = mount_detached("fuse", {"source": "agentenv", "fd": connection, "rootmode": "40000", **access})
     except OSError as error:
         raise errors.AgentEnvError(f"cannot mount FUSE, which needs root and /dev/fuse: {error}") from None
     return connection, root, _initialise(connection)
 
 
-def _call(what: str, number: int, *arguments: int | bytes | None) -> int:
-    return linux.checked(linux.libc.syscall(number, *arguments), what)
+def request_timeouts() -> list[str]:
+    """The sysctls that are set to end the whole connection when one request waits long. Newer kernels have them."""
+    return [f"fs.fuse.{path.name}" for path in sorted(_SYSCTLS.glob("*_request_timeout")) if int(path.read_text())]
 
 
 def _initialise(connection: int) -> bool:

@@ -1,7 +1,6 @@
 """A small file system in memory that one jailed VMM can write to, for a VMM that takes paths and not descriptors.
 
-It is mounted nowhere, so `..` leads nowhere, and it goes with its last descriptor. The VMM may put anything into it:
-no link in it is ever followed from here, and nothing is opened for what it is not.
+The VMM may put anything into it: no link in it is ever followed from here, and nothing is opened for what it is not.
 """
 
 import errno
@@ -9,37 +8,26 @@ import os
 import socket
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import trio
 
-from agentenv.linux import checked, libc
+from agentenv.errors import AgentEnvError
+from agentenv.storage.detached_mount import mount_detached
 
 FILES_MAX = 64
 
-_SYS_FSOPEN, _SYS_FSCONFIG, _SYS_FSMOUNT = 430, 431, 432
-_CLOEXEC, _SET_STRING, _CREATE = 1, 1, 6
-_NOSUID_NODEV_NOEXEC = 2 | 4 | 8
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
 
 
 @contextmanager
 def new_file_system(uid: int, size_bytes: int) -> Iterator[int]:
-    """A descriptor of its root, for the VMM to inherit."""
-    context = checked(libc.syscall(_SYS_FSOPEN, b"tmpfs", _CLOEXEC), "make a tmpfs")
-
-    def choose(option: str, value: object) -> None:
-        checked(libc.syscall(_SYS_FSCONFIG, context, _SET_STRING, option.encode(), str(value).encode(), 0), option)
-
-    try:
-        for option, value in {"size": size_bytes, "nr_inodes": FILES_MAX, "uid": uid, "mode": 700}.items():
-            choose(option, value)
-        with suppress(OSError):  # Unknown to a kernel that has no huge pages. They would fill the holes in a file.
-            choose("huge", "never")
-        checked(libc.syscall(_SYS_FSCONFIG, context, _CREATE, None, None, 0), "make a tmpfs")
-        root = checked(libc.syscall(_SYS_FSMOUNT, context, _CLOEXEC, _NOSUID_NODEV_NOEXEC), "mount a tmpfs")
-    finally:
-        os.close(context)
+    """A descriptor of its root, for the VMM to inherit. A page of a file that was never written stays a hole."""
+    if _HUGE_PAGES.exists() and "[force]" in _HUGE_PAGES.read_text():  # That overrides the mount's own choice.
+        raise AgentEnvError(f"{_HUGE_PAGES} is `force`, which would damage this VMM's snapshots; write `never` to it")
+    options = {"size": size_bytes, "nr_inodes": FILES_MAX, "uid": uid, "mode": "700", "huge": "never"}
+    root = mount_detached("tmpfs", options)
     try:
         yield root
     finally:

@@ -14,9 +14,9 @@ import pytest
 import trio
 import trio.testing
 
-from agentenv.errors import Damaged, Invalid, Unavailable
+from agentenv.errors import AgentEnvError, Damaged, Invalid, Unavailable
 from agentenv.net.slot import new_namespace
-from agentenv.vmm import base_image
+from agentenv.vmm import base_image, private_files
 from agentenv.vmm.driver import VmmError, VmmGone
 from agentenv.vmm.firecracker_api import ANSWER_BYTES_MAX, Api
 from agentenv.vmm.firecracker_release import PINNED, find_binary
@@ -104,6 +104,18 @@ def test_private_files_are_bounded_and_lead_nowhere_else(tmp_path):
             files.create("large", bytes(12288))
         assert os.path.samefile(inside / "..", inside)
         files.close()
+
+
+def test_unwritten_pages_stay_holes_or_there_are_no_private_files(monkeypatch, tmp_path):
+    """In Firecracker's diff a hole is a page that has not changed, while zeros are zeros."""
+    with new_file_system(0, 4 << 20) as root, open(f"/proc/self/fd/{root}/diff", "wb", buffering=0) as diff:
+        diff.truncate(4 << 20)
+        diff.write(b"x")
+        assert os.lseek(diff.fileno(), 0, os.SEEK_HOLE) == 4096
+    (tmp_path / "setting").write_text("always within_size advise never deny [force]\n")
+    monkeypatch.setattr(private_files, "_HUGE_PAGES", tmp_path / "setting")
+    with pytest.raises(AgentEnvError, match="write `never`"), new_file_system(0, 4096):
+        pass
 
 
 @pytest.mark.parametrize(
