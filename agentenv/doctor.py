@@ -76,7 +76,7 @@ def run(config: Config) -> int:
     if "unknown" in grades:
         print("\nNothing is wrong so far. The server runs as root, so run this with sudo to check the rest.")
         return CANNOT_TELL
-    print("\nThe server can run here" + (", but each `warn` makes it slower or smaller." if "warn" in grades else "."))
+    print("\nThe server can run here" + (", but each `warn` has a price." if "warn" in grades else "."))
     return CAN_RUN
 
 
@@ -124,6 +124,9 @@ def _fuse(_: Config) -> Finding:
     connection, root, can_resend = fuse_kernel.mount()
     os.close(root)
     os.close(connection)
+    if timeouts := fuse_kernel.request_timeouts():
+        remedy = "sysctl -w " + " ".join(f"{name}=0" for name in timeouts)
+        return Finding("warn", "if one request waits long for a registry or for room, all FUSE disks fail", remedy)
     return Finding("ok", "it mounts" + (", and the kernel can resend a dead daemon's requests" if can_resend else ""))
 
 

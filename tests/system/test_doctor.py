@@ -65,6 +65,14 @@ def test_a_home_that_cannot_run_programs_fails(tmp_path):
     assert (status, findings["disk"][0]) == (1, "fail") and "noexec" in findings["disk"][1]
 
 
+def test_a_timeout_on_fuse_requests_is_warned_of(tmp_path):
+    (made_up := tmp_path / "sysctls/fuse").mkdir(parents=True)
+    (made_up / "default_request_timeout").write_text("0\n")
+    (made_up / "max_request_timeout").write_text("30\n")
+    _, findings = doctor(tmp_path, prepare=f"mount --bind {made_up.parent} /proc/sys/fs")
+    assert findings["FUSE"][::2] == ("warn", "sysctl -w fs.fuse.max_request_timeout=0")
+
+
 def test_without_root_it_checks_what_it_can(tmp_path):
     status, findings = doctor(tmp_path, program=("-c", AS_NOBODY))
     assert status == 3
