@@ -43,9 +43,13 @@ class Report(msgspec.Struct, frozen=True):
     nodes: dict[str, float]  # When each last changed what it holds.
 
 
+def holding_key(node_id: str) -> str:
+    return f"nodes/{node_id}.json"
+
+
 def hold_at_start(repository: Repository, node_id: str, name: str) -> None:
     """Add to what a node holds before its actors run. If the thing exists after this, it stays."""
-    key = f"nodes/{node_id}.json"
+    key = holding_key(node_id)
     names = held.names if (held := repository.read(key, Holding)) else frozenset()
     if name not in names:
         repository.write(key, Holding(at=time.time(), names=names | {name}))

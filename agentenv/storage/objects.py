@@ -16,7 +16,8 @@ from agentenv import files, metrics
 from agentenv.errors import Conflict, NotFound, Unavailable
 from agentenv.model import new_id
 from agentenv.storage.fetching import InFile, InStore
-from agentenv.storage.settings import OssConfig, open_store, reporting_store_errors
+from agentenv.storage.s3 import open_store, reporting_store_errors
+from agentenv.storage.settings import OssConfig
 
 if TYPE_CHECKING:
     from obstore import PutMode
@@ -208,6 +209,7 @@ class Bucket(Objects):
             return {
                 each["path"]: Listed(each["size"], each["last_modified"].timestamp(), each["e_tag"] or new_id())
                 for each in self._records.list(folder).collect()
+                if each["size"]  # None of ours is empty. Consoles and copying tools make such objects for folders.
             }
 
     @metrics.bucket_operation("put_bytes")

@@ -100,11 +100,11 @@ class Repository:
 
     def read_or_create(self, key: str, record: T) -> tuple[T, bytes]:
         """The record of whichever node was first, and its stored form."""
-        if not (stored := self.objects.get(key)):
+        for _ in range(SWAPS_MAX):  # S3 may refuse a write for another's that is still under way, or that fails.
+            if stored := self.objects.get(key):
+                return decode(key, stored.content, type(record)), stored.content
             self.objects.swap(key, encode(record), None)
-        if not (stored := stored or self.objects.get(key)):
-            raise Damaged(f"the repository does not keep {key}")
-        return decode(key, stored.content, type(record)), stored.content
+        raise Damaged(f"the repository does not keep {key}")
 
     def check_conditional_writes(self) -> None:
         """Some stores accept the conditions and ignore them. Two nodes could then resume the same pause."""

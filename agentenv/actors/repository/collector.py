@@ -52,7 +52,7 @@ class Collector:
 
     async def forget(self, node_id: str) -> None:
         """Give up what a node that will never return has held."""
-        objects, key = self._node.repository.objects, f"nodes/{node_id}.json"
+        objects, key = self._node.repository.objects, garbage.holding_key(node_id)
         if node_id == self._node.holdings.node_id:
             raise Conflict(f"node {node_id!r} is this one, which is running")
         if key not in await in_thread(objects.list, "nodes"):

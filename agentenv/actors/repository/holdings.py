@@ -51,5 +51,5 @@ class Holdings:
             if (names := frozenset(self.names())) != self._announced:
                 self._announced = None  # A write that fails may have happened.
                 holding = garbage.Holding(at=time.time(), names=names)
-                await in_thread(self._repository.write, f"nodes/{self.node_id}.json", holding)
+                await in_thread(self._repository.write, garbage.holding_key(self.node_id), holding)
                 self._announced = names

@@ -73,11 +73,15 @@ def _remove_leftovers(repository: Repository) -> None:
             repository.objects.delete(key)
 
 
+def node_id(config: Config) -> str:
+    return files.read_or_create(config.home / "repository-node-id", new_id())
+
+
 def ensure_kit(repository: Repository, config: Config) -> str:
     """Looked for again once this node holds it, since another may have been collecting it."""
     held, kit_id = None, _find_or_build_kit(repository, config)
     while repository.shared and held != kit_id:
-        garbage.hold_at_start(repository, files.read_or_create(config.home / "repository-node-id", new_id()), kit_id)
+        garbage.hold_at_start(repository, node_id(config), kit_id)
         held, kit_id = kit_id, _find_or_build_kit(repository, config)
     return kit_id
 
