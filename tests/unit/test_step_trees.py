@@ -1,5 +1,6 @@
 """What the keeper of steps frees and where it puts a head, against real records."""
 
+import json
 import math
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from agentenv.actors.node import _starting
 from agentenv.actors.records import Records
 from agentenv.actors.trajectory.steps import GoBack, Steps
-from agentenv.actors.trajectory.trees import Add, Prune
+from agentenv.actors.trajectory.trees import Add, Prune, Trees
 from agentenv.errors import Unavailable
 from agentenv.model import Context, Ending, Machine, Origin, Settings, Snapshot
 from agentenv.storage.database import open_database
@@ -30,11 +31,14 @@ class Tree:
         leases = SimpleNamespace(hold=lambda *_: None, release=lambda _: None)
         layers = SimpleNamespace(leases=leases, lease=lambda _: nullcontext())
         self.records, self.supervisor, self.fails_too_late = Records(database), Supervisor(), False
+        self.reopened = lambda: Trees(database, Records(database), layers)
+        self.database, self.head_after_a_crash = database, None
         self.steps = Steps(self.supervisor, database, self.records, layers, lambda _: self, lambda: None)
 
     async def ask(self, _):
         if self.fails_too_late:
             await self.records.store(replace(PARENT, rollbacks=1))
+        self.head_after_a_crash = self.reopened().head(PARENT)
         raise Unavailable("it failed")
 
     async def add_step(self):
@@ -67,9 +71,18 @@ async def test_a_fork_that_is_still_starting_keeps_its_tree_until_it_fails(tree,
 
 
 @pytest.mark.parametrize("too_late", [True, False])
-async def test_after_a_rollback_that_fails_the_head_says_where_the_sandbox_is(tree, too_late):
+async def test_after_a_rollback_that_fails_or_is_cut_off_the_head_says_where_the_sandbox_is(tree, too_late):
     first, second = await tree.add_step(), await tree.add_step()
     tree.fails_too_late = too_late
     with pytest.raises(Unavailable):
         await tree.steps.recorder("parent").ask(GoBack(first.number))
-    assert tree.steps.trees.head(PARENT) == (first if too_late else second)
+    assert tree.steps.trees.head(PARENT) == tree.head_after_a_crash == (first if too_late else second)
+    third = await tree.add_step()
+    assert tree.steps.trees.head(PARENT) == tree.reopened().head(PARENT) == third
+
+
+async def test_a_rollback_that_an_earlier_release_stored_has_happened(tree):
+    first, second = await tree.add_step(), await tree.add_step()
+    stored = json.dumps({"step": first.id, "after": second.number, "version": 1}).encode()
+    await tree.database.commit("INSERT INTO step_returns VALUES (?, ?)", PARENT.id, stored)
+    assert tree.reopened().head(PARENT) == first

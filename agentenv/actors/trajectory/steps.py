@@ -19,9 +19,9 @@ from agentenv.actors.trajectory.trees import (
     KEPT_MAX,
     METADATA_KEY,
     Add,
+    AnnounceRollback,
     Command,
     Kind,
-    MoveHead,
     Prune,
     Step,
     Trees,
@@ -128,10 +128,7 @@ class Steps:
         """Of a sandbox's actor."""
         if (sandbox := self._records.table.get(end.name)) and sandbox.ending:
             self._backlogs.pop(sandbox.id, None)
-            if sandbox.root in self.trees:
-                self.trees.untidy.add(sandbox.root)
-                with suppress(Busy):  # Then it is awake already.
-                    self.keeper.tell(Prune())
+            self._prune_soon(sandbox.root)
 
     # For requests
 
@@ -209,6 +206,12 @@ class Steps:
                 if command.pid == pid:
                     return command.text if command.exit_code is None else None
         return None
+
+    def _prune_soon(self, root: str) -> None:
+        if root in self.trees:
+            self.trees.untidy.add(root)
+            with suppress(Busy):  # Then it is awake already.
+                self.keeper.tell(Prune())
 
     def _want_checkpoint(self, sandbox_id: str, backlog: _Backlog) -> None:
         backlog.is_postponed = False
@@ -314,6 +317,7 @@ class Steps:
         snapshot = snapshot_of(step, sandbox)
         try:
             with self._layers.lease(snapshot.layers):
+                await self.keeper.ask(AnnounceRollback(sandbox, step))
                 await self._sandbox(sandbox.id).ask(Rollback(snapshot))
         finally:
             # Also if it failed only afterwards, as in mounting its volumes.
@@ -321,7 +325,7 @@ class Steps:
                 backlog.commands.clear()  # What ended meanwhile has been undone.
                 backlog.is_postponed = False
                 backlog.mark_tried(backlog.wanted)
-                await self.keeper.ask(MoveHead(sandbox, step))
+                self._prune_soon(sandbox.root)
         return step
 
 

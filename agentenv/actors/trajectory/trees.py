@@ -56,10 +56,12 @@ class Step(Struct, frozen=True, kw_only=True):
 
 
 class _Return(Struct, frozen=True):
-    """Stored: a sandbox's last rollback."""
+    """Stored: a sandbox's last rollback, before it is tried. The sandbox's own record says whether it happened."""
 
     step: str
     after: int  # The newest number in the tree at that time.
+    rollbacks: int = 0  # The sandbox's count once it has happened.
+    otherwise: str | None = None  # The head until then.
     version: Literal[1] = 1
 
 
@@ -69,7 +71,9 @@ class Add(Message["TreesMessage", Step], frozen=True):
     step: Step
 
 
-class MoveHead(Message["TreesMessage", None], frozen=True):
+class AnnounceRollback(Message["TreesMessage", None], frozen=True):
+    """The step becomes the sandbox's head with the commit that records its next rollback, so no crash parts the two."""
+
     sandbox: Sandbox
     step: Step
 
@@ -84,7 +88,7 @@ class Prune(Message["TreesMessage", None], frozen=True):
     root: str | None = None
 
 
-TreesMessage = Add | MoveHead | Free | Prune
+TreesMessage = Add | AnnounceRollback | Free | Prune
 
 
 def steps_kept(metadata: dict[str, str]) -> int:
@@ -105,13 +109,10 @@ class Trees:
         self._table = Table(database, "steps", Step)
         self._returns = Table(database, "step_returns", _Return)
         self._trees: dict[str, dict[int, Step]] = {}  # By root and number, oldest first.
-        self._heads: dict[str, str] = {}
+        self._latest: dict[str, str] = {}  # The last step that each sandbox took.
         for step in self._table.all():
             self._index(step)
-            self._heads[step.sandbox_id] = step.id
-        for sandbox_id, last in self._returns.items():
-            if not (newest := self.get(self._heads.get(sandbox_id))) or newest.number <= last.after:
-                self._heads[sandbox_id] = last.step
+            self._latest[step.sandbox_id] = step.id
         self.untidy = set(self._trees)  # The roots of those that may have steps to free.
 
     def __contains__(self, root: str) -> bool:
@@ -128,7 +129,11 @@ class Trees:
 
     def head(self, sandbox: Sandbox) -> Step | None:
         """The step that the sandbox's present state comes from."""
-        return self.get(self._heads.get(sandbox.id) or (sandbox.origin.step if sandbox.origin else None))
+        latest, last_return = self.get(self._latest.get(sandbox.id)), self._returns.get(sandbox.id)
+        if last_return and not (latest and latest.number > last_return.after):
+            has_happened = self._records.table.get(sandbox.id, sandbox).rollbacks >= last_return.rollbacks
+            return self.get(last_return.step if has_happened else last_return.otherwise)
+        return latest or self.get(sandbox.origin.step if sandbox.origin else None)
 
     def find(self, sandbox: Sandbox, number: int) -> Step:
         if not (step := self._trees.get(sandbox.root, {}).get(number)):
@@ -162,13 +167,13 @@ class Trees:
         match message:
             case Add(step):
                 await self._put(step := replace(step, number=self._newest(step.root) + 1))
-                self._heads[step.sandbox_id] = step.id
+                self._latest[step.sandbox_id] = step.id
                 self.untidy.add(step.root)
                 return step
-            case MoveHead(sandbox, step):
-                await self._returns.put(sandbox.id, _Return(step.id, self._newest(sandbox.root)))
-                self._heads[sandbox.id] = step.id
-                self.untidy.add(sandbox.root)
+            case AnnounceRollback(sandbox, step):
+                head, newest = self.head(sandbox), self._newest(sandbox.root)
+                planned = _Return(step.id, newest, sandbox.rollbacks + 1, head.id if head else None)
+                await self._returns.put(sandbox.id, planned)
             case Free(step):
                 if step.id in self._table:
                     await self._put(replace(step, snapshot=None))
@@ -223,7 +228,7 @@ class Trees:
     async def _forget_the_ended(self) -> None:
         for sandbox_id in [each for each in self._returns if each not in self._records.sandboxes]:
             await self._returns.delete(sandbox_id)
-        self._heads = {sandbox_id: head for sandbox_id, head in self._heads.items() if head in self._table}
+        self._latest = {sandbox_id: step for sandbox_id, step in self._latest.items() if step in self._table}
 
     def _needed(self, steps: list[Step], living: list[Sandbox]) -> set[str]:
         """A sandbox needs its head, and of the steps that it took or comes from, the lasting and the newest."""
