@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -62,6 +63,11 @@ def link_or_copy(source: Path | str, target: Path | str) -> None:
                     writer.write(block)
             writer.truncate()
         shutil.copymode(source, target)
+
+
+def path_digest(path: Path) -> str:
+    """For naming what a home has on the host. It must never change: that is how a server finds its VMs and links."""
+    return hashlib.sha256(bytes(path)).hexdigest()
 
 
 def remove(path: Path) -> None:

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from agentenv import files
 from agentenv.errors import Damaged
 
 AUTHORITY_LIFETIME = datetime.timedelta(days=20 * 365)
@@ -114,3 +115,4 @@ def _write_once(path: Path, content: bytes) -> None:
             os.link(draft.name, path)
         except FileExistsError:
             return
+    files.sync(path.parent)  # Snapshots and clients come to trust it.

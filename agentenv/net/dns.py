@@ -4,6 +4,7 @@ import re
 import secrets
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import trio
@@ -12,7 +13,7 @@ from dnslib import CLASS, OPCODE, QTYPE, RCODE, DNSError, DNSHeader, DNSLabel, D
 from agentenv.net.access import Access
 from agentenv.net.matching import parse_name
 from agentenv.net.settings import DNS_PORT, split_port
-from agentenv.net.sockets import Quota, connect, contained
+from agentenv.net.sockets import Quota, connect, contained, receive_exactly
 
 UDP_MESSAGE_BYTES_MAX = 512  # Also bounds a query over TCP: a name is at most half of it.
 TCP_RESPONSE_BYTES_MAX = 16384
@@ -137,14 +138,7 @@ async def _send_message(stream: trio.SocketStream, message: bytes) -> None:
 
 async def _receive_message(stream: trio.SocketStream, bytes_max: int) -> bytes:
     """Return nothing if the stream ends first or the message is too long."""
-    size = int.from_bytes(await _receive_exactly(stream, 2))
-    return await _receive_exactly(stream, size) if size <= bytes_max else b""
-
-
-async def _receive_exactly(stream: trio.SocketStream, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        if not (more := await stream.receive_some(size - len(data))):
-            return b""
-        data += more
-    return data
+    with suppress(EOFError):
+        if (size := int.from_bytes(await receive_exactly(stream, 2))) <= bytes_max:
+            return await receive_exactly(stream, size)
+    return b""

@@ -5,9 +5,7 @@ record. Every method blocks.
 """
 
 import errno
-import hashlib
 import ipaddress
-import os
 import random
 import re
 import socket
@@ -18,6 +16,7 @@ from pathlib import Path
 from pyroute2 import IPRoute, NetlinkError
 
 from agentenv.errors import Busy
+from agentenv.files import path_digest
 from agentenv.net import nftables
 from agentenv.net.access import Walls
 from agentenv.net.firewall import host_table
@@ -34,7 +33,7 @@ _CHAIN = re.compile(r"^table (?P<table>\S+ \S+) \{|^\tchain (?P<chain>\S+) \{.*\
 
 
 def network_name(home: Path) -> str:
-    return "aenv" + hashlib.sha256(os.fsencode(home.resolve())).hexdigest()[:6]
+    return "aenv" + path_digest(home.resolve())[:6]
 
 
 class Host:

@@ -7,6 +7,7 @@ import time
 import trio
 from trio.abc import Stream
 
+from agentenv.errors import Invalid
 from agentenv.net.certificates import Authority
 
 CERTIFICATES_CACHED_MAX = 256
@@ -19,7 +20,11 @@ class Interceptor:
         self._authority = authority
         self._upstream_context = ssl.create_default_context()
         if upstream_ca_file:
-            self._upstream_context.load_verify_locations(upstream_ca_file)
+            try:
+                self._upstream_context.load_verify_locations(upstream_ca_file)
+            except OSError as error:
+                cause = "it holds no certificate in PEM" if isinstance(error, ssl.SSLError) else error.strerror
+                raise Invalid(f"cannot use network.egress.upstream_ca_file {upstream_ca_file}: {cause}") from None
         self._guest_context = functools.lru_cache(CERTIFICATES_CACHED_MAX)(self._new_guest_context)
 
     async def accept(self, guest: Stream, name: str) -> Stream:

@@ -69,6 +69,16 @@ async def connect(address: str, port: int, kind: socket.SocketKind, net_fd: int 
     return sock
 
 
+async def receive_exactly(stream: trio.SocketStream, size: int) -> bytes:
+    """Raises EOFError if the stream ends first."""
+    data = bytearray()
+    while len(data) < size:
+        if not (more := await stream.receive_some(size - len(data))):
+            raise EOFError
+        data += more
+    return bytes(data)
+
+
 def reset_on_close(sock: trio.socket.SocketType, reset: bool = True) -> None:
     """A reset keeps the peer from taking a cut stream for a complete one."""
     with suppress(OSError):  # Already closed.

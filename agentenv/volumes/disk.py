@@ -19,6 +19,7 @@ from typing import TypeVar, TypeVarTuple
 import trio
 
 from agentenv import files
+from agentenv.storage.database import free_bytes
 from agentenv.volumes import syscalls
 from agentenv.volumes.syscalls import HANDLE_BYTES, closing_fd, mount_nowhere, path_of
 
@@ -64,8 +65,7 @@ class Disk:
 
 
 def check_host_room(directory: Path, reserve_bytes: int) -> None:
-    host = os.statvfs(directory)
-    if host.f_bavail * host.f_frsize < reserve_bytes:
+    if free_bytes(directory) < reserve_bytes:
         raise OSError(errno.EDQUOT, "the server's disk is nearly full")
 
 

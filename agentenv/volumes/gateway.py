@@ -11,7 +11,7 @@ import trio
 from agentenv.errors import AgentEnvError, NotFound
 from agentenv.net.firewall import VOLUMES_PORT
 from agentenv.net.slot import Slot
-from agentenv.net.sockets import Quota, open_gateway_socket, serve_connections
+from agentenv.net.sockets import Quota, open_gateway_socket, receive_exactly, serve_connections
 from agentenv.volumes import nfs, rpc
 from agentenv.volumes.disk import Disk
 
@@ -41,10 +41,10 @@ class Gateway:
             return
         with suppress(EOFError, rpc.Malformed):
             while True:
-                size = int.from_bytes(await _receive(stream, 4)) ^ rpc.LAST_FRAGMENT
+                size = int.from_bytes(await receive_exactly(stream, 4)) ^ rpc.LAST_FRAGMENT
                 if size > RECORD_BYTES_MAX:  # Or it is in fragments, which Linux never sends.
                     return
-                await stream.send_all(await self.answer(await _receive(stream, size)))
+                await stream.send_all(await self.answer(await receive_exactly(stream, size)))
 
     async def answer(self, record: bytes) -> bytes:
         call = rpc.parse_call(record)
@@ -92,12 +92,3 @@ class Gateway:
                 return await disk.run(nfs.perform, disk, volume_id, handle, call)
         except AgentEnvError as error:
             return nfs.failure(call.procedure, errno.ESTALE if isinstance(error, NotFound) else errno.EIO)
-
-
-async def _receive(stream: trio.SocketStream, size: int) -> bytes:
-    data = bytearray()
-    while len(data) < size:
-        if not (more := await stream.receive_some(size - len(data))):
-            raise EOFError
-        data += more
-    return bytes(data)

@@ -16,6 +16,8 @@ from agentenv.errors import Damaged, Invalid, Unavailable
 from agentenv.net.access import Access, Walls
 from agentenv.net.certificates import Authority
 from agentenv.net.greeting import Greeting, read_greeting
+from agentenv.net.host import network_name
+from agentenv.net.interception import Interceptor
 from agentenv.net.matching import Addresses, Names, address_text
 from agentenv.net.policy import ENTRIES_MAX, Policy, Rule, Transform
 from agentenv.net.settings import EgressConfig, NetworkConfig
@@ -162,6 +164,17 @@ def test_an_authority_keeps_its_key_private_and_lasting(tmp_path: Path) -> None:
     path.write_bytes(first.pem)
     with pytest.raises(Damaged):
         Authority(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("absent.pem", "No such file"), ("notes.txt", "no certificate")])
+def test_a_bad_file_of_upstream_authorities_is_named(tmp_path, name, cause):
+    (tmp_path / "notes.txt").write_text("notes")
+    with pytest.raises(Invalid, match=f"upstream_ca_file .*{name}: .*{cause}"):
+        Interceptor(Authority(tmp_path), str(tmp_path / name))
+
+
+def test_a_homes_name_on_the_host_never_changes():
+    assert network_name(Path("/var/lib/aenv")) == "aenv1e776c"
 
 
 def test_a_slot_whose_vmm_has_died_is_refused_and_crashes_no_actor():
