@@ -1,12 +1,11 @@
 """The stock clients that cannot share our environment: an old Python SDK, and the JavaScript ones with their Node."""
 
 import hashlib
-import shutil
-import subprocess
 import sys
 
 from agentenv.files import creating
-from tests.prepared import CACHE, ROOT, building
+from agentenv.vmm.debian import run
+from tests.prepared import CACHE, ROOT, building, from_conda_forge
 
 NODE_VERSION = "22.22.3"
 OLD_PYTHON_SDK = "e2b==2.31.0"
@@ -29,29 +28,13 @@ def javascript_tour(sdk="e2b"):
 
 
 def download():
-    """Needs the network, and `npm` of any version."""
+    """Needs the network, `micromamba`, and `npm` of any version."""
     with building("clients"):
         if not CLIENTS.exists():
             with creating(CLIENTS) as scratch:
                 scratch.mkdir()
-                _run(sys.executable, "-m", "venv", scratch / "python")
-                _run(scratch / "python/bin/python", "-m", "pip", "install", "--quiet", OLD_PYTHON_SDK)
-                _npm(scratch, "--ignore-scripts", *(f"{name}@npm:e2b@{pin}" for name, pin in JAVASCRIPT_SDKS.items()))
-                _install_node(scratch / "node")
-
-
-def _install_node(target):
-    """The SDK needs a newer Node than Debian has. conda-forge's build comes first; the one on npm needs only `npm`."""
-    if shutil.which("micromamba"):
-        _run("micromamba", "create", "-qy", "-p", target, "-c", "conda-forge", f"nodejs={NODE_VERSION}")
-    else:
-        _npm(target, f"node@{NODE_VERSION}")
-        (target / "bin").symlink_to("node_modules/node/bin")
-
-
-def _npm(prefix, *arguments):
-    _run("npm", "install", "--prefix", prefix, "--no-audit", "--no-fund", "--loglevel=error", *arguments)
-
-
-def _run(*command):
-    subprocess.run(command, check=True)
+                run(sys.executable, "-m", "venv", scratch / "python")
+                run(scratch / "python/bin/python", "-m", "pip", "install", "--quiet", OLD_PYTHON_SDK)
+                sdks = (f"{name}@npm:e2b@{pin}" for name, pin in JAVASCRIPT_SDKS.items())
+                run("npm", "install", "--prefix", scratch, "--no-audit", "--no-fund", "--ignore-scripts", *sdks)
+                from_conda_forge(scratch / "node", f"nodejs={NODE_VERSION}")  # Debian's is too old for the SDK.

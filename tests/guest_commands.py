@@ -2,4 +2,4 @@
 
 
 def run(sandbox, command, **options):
-    return sandbox.commands.run(command, timeout=180, **options).stdout.strip()
+    return sandbox.commands.run(command, timeout=240, **options).stdout.strip()

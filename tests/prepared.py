@@ -26,6 +26,11 @@ def building(name):
         yield
 
 
+def from_conda_forge(prefix, *pins):
+    assert shutil.which("micromamba"), f"the tests take {', '.join(pins)} from conda-forge; install micromamba"
+    subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *pins], check=True)
+
+
 def kit_path():
     with building("kit"):
         return CACHE / "kits" / kit.ensure_kit(CACHE / "kits", DEPS)

@@ -8,7 +8,6 @@ with running_registry() as registry:
 import io
 import json
 import shutil
-import socket
 import subprocess
 import tarfile
 import tempfile
@@ -22,7 +21,7 @@ from agentenv.images.credentials import Credentials
 from agentenv.vmm import base_image, kit
 from agentenv.vmm.debian import run
 from tests.prepared import CACHE, DEPS, building
-from tests.running_server import eventually
+from tests.running_server import eventually, free_ports
 
 TAG = "latest"  # An image here is an OCI layout with this one tag.
 LOGIN = Credentials("ali", "open sesame")
@@ -62,8 +61,7 @@ def copy(source, target, *options):
 @contextmanager
 def running_registry(address="127.0.0.1", tls=None, **config):
     """Keywords are further sections of its config, such as `auth`."""
-    with socket.create_server((address, 0)) as probe:
-        host = f"{address}:{probe.getsockname()[1]}"
+    host = f"{address}:{free_ports(1, address)[0]}"
 
     def answers():
         try:

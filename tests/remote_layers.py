@@ -6,10 +6,9 @@ import itertools
 import os
 import random
 import re
-import socket
 import threading
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -20,6 +19,7 @@ from agentenv.storage import layers, remote
 from agentenv.storage.client import Storage
 from agentenv.storage.fetching import Blob, InFile
 from agentenv.storage.packing import pack
+from tests.running_server import free_ports
 
 _numbers = itertools.count()
 
@@ -76,9 +76,7 @@ def running_node(home, transport="fuse"):
 
 
 def free_addresses(count):
-    with ExitStack() as probes:
-        ports = [probes.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
-    return [f"127.0.0.1:{port}" for port in ports]
+    return [f"127.0.0.1:{port}" for port in free_ports(count)]
 
 
 def packed(layer, target):

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import httpx
@@ -38,6 +38,11 @@ def _client_variables(url, api_key):
     return urls | {"E2B_DOMAIN": "localhost", "E2B_API_KEY": api_key}
 
 
+def free_ports(count, address="127.0.0.1"):
+    with ExitStack() as probes:
+        return [probes.enter_context(socket.create_server((address, 0))).getsockname()[1] for _ in range(count)]
+
+
 def eventually(check, seconds=30):
     """Call `check` until it is true, and return its result. A named function may assert instead, and return None."""
     may_assert = getattr(check, "__name__", "") != "<lambda>"
@@ -58,8 +63,7 @@ class Server:
         self.home = home
         self.config = config
         self.api_key = f"e2b_{secrets.token_hex(20)}"
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        (self.port,) = free_ports(1)
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, headers={"X-API-Key": self.api_key}, timeout=120)
         self.client_variables = _client_variables(self.url, self.api_key)

@@ -5,11 +5,9 @@ with running_s3() as s3:
 """
 
 import json
-import shutil
-import socket
 import subprocess
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -18,8 +16,8 @@ import msgspec
 from agentenv import errors
 from agentenv.files import creating
 from agentenv.storage.settings import OssConfig, open_store, reporting_store_errors
-from tests.prepared import CACHE, DEPS, building
-from tests.running_server import eventually
+from tests.prepared import CACHE, DEPS, building, from_conda_forge
+from tests.running_server import eventually, free_ports
 
 VERSION = "4.18"
 WEED = DEPS / f"seaweedfs-{VERSION}/bin/weed"
@@ -32,11 +30,8 @@ def download():
     """Needs the network, and `micromamba`."""
     with building("seaweedfs"):
         if not WEED.exists():
-            if not shutil.which("micromamba"):
-                raise errors.AgentEnvError("the tests' S3 server comes from conda-forge; install micromamba")
             with creating(WEED.parent.parent) as scratch:
-                command = ["micromamba", "create", "-qy", "-p", scratch, "-c", "conda-forge", f"seaweedfs={VERSION}"]
-                subprocess.run(command, check=True)
+                from_conda_forge(scratch, f"seaweedfs={VERSION}")
 
 
 class S3:
@@ -59,8 +54,7 @@ class S3:
 def running_s3():
     """With one empty bucket. Give each test its own `prefix`. Uploads in its first 15 s wait for it to warm up."""
     assert WEED.exists(), "SeaweedFS is missing; run `python -m tests.s3`"
-    with ExitStack() as probes:
-        ports = {name: probes.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in _PORTS}
+    ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
     with tempfile.TemporaryDirectory(dir=CACHE, prefix="s3-") as name:
         directory = Path(name)
         identity = {"name": "test", "credentials": [{"accessKey": KEY_ID, "secretKey": SECRET}], "actions": ["Admin"]}

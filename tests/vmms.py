@@ -9,7 +9,6 @@ from agentenv.vmm import kvm
 from tests.prepared import ROOT, prepared_store
 from tests.running_server import running_server
 
-NO_POOLS = "[pool.network]\nenabled = false\n[pool.vmm]\nenabled = false\n[pool.warm]\nenabled = false\n"
 FIRECRACKER = os.environ.get("AENV_TEST_FIRECRACKER")
 
 _NO_KVM = kvm.obstacle(None)

@@ -9,6 +9,7 @@ import pytest
 from e2b import Sandbox
 
 from agentenv.vmm.host_memory import private_mib
+from tests.guest_commands import run
 from tests.held_node import held_server, memory
 from tests.running_server import eventually
 
@@ -21,10 +22,6 @@ before = hashlib.md5(data[::4093]).digest()
 print("holding", flush=True)
 input()
 print(hashlib.md5(data[::4093]).digest() == before)'"""
-
-
-def run(sandbox, command):
-    return sandbox.commands.run(command, timeout=180).stdout.strip()
 
 
 @pytest.fixture(scope="module")

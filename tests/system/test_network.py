@@ -20,7 +20,7 @@ from agentenv.net.slot import GATEWAY_ADDRESS, UPLINK_NAME, adopt_slot, inside
 from tests.guest_commands import run
 from tests.internet import ECHO_PORT, GOOD, HOST, OTHER, OTHER_RESOLVER, PRIVATE, http_server_on_host, ip, open_internet
 from tests.running_server import eventually, running_server
-from tests.vmm_processes import in_memory, vmm_pid
+from tests.vmm_processes import in_memory
 
 ALL = "0.0.0.0/0"
 ONLY_GOOD = {"allow_out": ["Good.test", "*.good.TEST"], "deny_out": [ALL]}
@@ -93,7 +93,7 @@ def test_a_pooled_clone_without_internet_has_no_dns_either(node, internet, spell
     node.wait_for_pools()
     pooled = node.processes()
     with Sandbox.connect(node.http.post("/sandboxes", json={spelling: False}).json()["sandboxID"]) as sandbox:
-        assert vmm_pid(node, sandbox) in pooled
+        assert node.vmm_of(sandbox) in pooled
         assert fetch(sandbox, "good.test", GOOD, f"{PRIVATE}:8080") == [None] * 3
     assert (internet.requests, internet.queries) == ([], [])
 
@@ -223,7 +223,7 @@ def test_no_policy_opens_the_host_or_a_private_range_but_the_operator_can(node, 
 
 
 def test_a_sandbox_cannot_reach_another_or_pass_for_it(node, box, internet):
-    with Sandbox.create() as neighbour, closing(adopt_slot(vmm_pid(node, neighbour))) as slot:
+    with Sandbox.create() as neighbour, closing(adopt_slot(node.vmm_of(neighbour))) as slot:
         with inside(slot.net_fd):
             address = ip(f"address show {UPLINK_NAME}").split("inet ")[1].split("/")[0]
             listener = socket.create_server((address, 8000))
@@ -264,7 +264,7 @@ def test_a_secret_is_added_on_the_way_and_never_enters_the_guest(node, internet)
         assert fetch(sandbox, "https://api.good.test") == [502]
 
         run(sandbox, "echo a-value-that-the-guest-has > /dev/shm/control")
-        assert in_memory(vmm_pid(node, sandbox), b"a-value-that-the-guest-has", value.encode()) == [True, False]
+        assert in_memory(node.vmm_of(sandbox), b"a-value-that-the-guest-has", value.encode()) == [True, False]
         assert value not in node.http.get(f"/sandboxes/{sandbox.sandbox_id}").text + node.log
 
 

@@ -15,6 +15,7 @@ import pytest
 from e2b import AsyncSandbox, CommandExitException, NotFoundException, Sandbox, SandboxException
 
 from agentenv.trajectories import AsyncTrajectory, Command, Trajectory, checkpoints
+from tests.guest_commands import run
 from tests.prepared import ROOT
 from tests.running_server import eventually
 from tests.teams import new_team
@@ -51,10 +52,6 @@ def started(keep=None, **options):
     return sandbox, Trajectory(sandbox)
 
 
-def sh(sandbox, command):
-    return sandbox.commands.run(command, timeout=240).stdout.strip()
-
-
 def restorable(trajectory):
     return [number for number, step in trajectory.tree().steps.items() if step.restorable]
 
@@ -69,9 +66,9 @@ def test_each_command_is_a_step_that_holds_nothing_of_the_next(team):
     sandbox, trajectory = started(envs={"KEPT": "yes"})
     for number in (1, 2, 3):  # With no pause, so each request arrives while a checkpoint is being taken.
         sandbox.files.write(f"written-{number}", "")
-        sh(sandbox, f"echo {number} >> log; echo {number} > /dev/shm/memory")
+        run(sandbox, f"echo {number} >> log; echo {number} > /dev/shm/memory")
     with pytest.raises(CommandExitException):
-        sh(sandbox, "exit 7")
+        run(sandbox, "exit 7")
     tree = trajectory.tree()
     assert [(step.number, step.parent, step.kind) for step in tree.path_to(tree.head)] == [
         (0, None, "start"),
@@ -81,10 +78,10 @@ def test_each_command_is_a_step_that_holds_nothing_of_the_next(team):
     assert tree.head.commands == (Command("exit 7", 7),)
 
     assert trajectory.rollback(2) == tree.steps[2] == trajectory.tree().head
-    assert sh(sandbox, "echo $KEPT $(cat log /dev/shm/memory) written-*") == "yes 1 2 2 written-1 written-2"
+    assert run(sandbox, "echo $KEPT $(cat log /dev/shm/memory) written-*") == "yes 1 2 2 written-1 written-2"
     assert trajectory.tree().head.parent == 2
     trajectory.rollback(0)
-    assert sh(sandbox, "echo $KEPT $HOSTNAME; ls") == f"yes {sandbox.sandbox_id}"
+    assert run(sandbox, "echo $KEPT $HOSTNAME; ls") == f"yes {sandbox.sandbox_id}"
     trajectory.rollback(3)  # A step that was left behind is still there.
     assert sandbox.files.read("log") == "1\n2\n3\n"
 
@@ -93,7 +90,7 @@ def test_commands_side_by_side_are_each_listed_once_and_lose_no_output(team):
     sandbox, trajectory = started()
     commands = [f"seq {number}000" for number in range(1, 7)]
     with ThreadPoolExecutor(3) as threads:
-        outputs = list(threads.map(lambda command: sh(sandbox, command), commands))
+        outputs = list(threads.map(lambda command: run(sandbox, command), commands))
     assert [len(output.split()) for output in outputs] == [1000, 2000, 3000, 4000, 5000, 6000]
     assert sorted(each.text for step in trajectory.tree().steps.values() for each in step.commands) == commands
 
@@ -122,11 +119,11 @@ def test_a_rollback_ends_streams_and_brings_back_the_processes_of_its_step(team)
 
 def test_a_step_holds_only_what_it_changed(team):
     sandbox, trajectory = started()
-    sh(
+    run(
         sandbox,
         "tr '\\0' x < /dev/zero | head -c 1M > /tmp/one; for n in $(seq 80); do cat /tmp/one; done > /dev/shm/big",
     )
-    sh(sandbox, "echo small > file")
+    run(sandbox, "echo small > file")
     start, large, small = trajectory.tree().steps.values()
     assert start.size_bytes == 0
     assert 80 * MIB < large.size_bytes < 100 * MIB
@@ -135,19 +132,19 @@ def test_a_step_holds_only_what_it_changed(team):
 
 def test_forks_share_one_tree_and_keep_what_they_come_from(team):
     sandbox, trajectory = started()
-    sh(sandbox, "echo one > file")
-    sh(sandbox, "echo two > file")
+    run(sandbox, "echo one > file")
+    run(sandbox, "echo two > file")
     (early,) = trajectory.fork(1, timeout=600)
     (late,) = sandbox.fork()
-    assert sh(early, "cat file") == "one"
+    assert run(early, "cat file") == "one"
     assert trajectory.tree().steps[4].sandbox_id == early.sandbox_id
-    assert sh(late, "cat file") == "two"
+    assert run(late, "cat file") == "two"
     steps = Trajectory(early).tree().steps
     assert [(step.parent, step.kind) for step in steps.values()][3:] == [(2, "fork"), (1, "command"), (3, "command")]
 
     Trajectory(early).rollback(5)
     assert sandbox.files.read("file") == early.files.read("file") == "two\n"
-    sh(early, "true")
+    run(early, "true")
     late.kill()
     sandbox.kill()
     assert restorable(Trajectory(early)) == [0, 1, 2, 3, 4, 5, 6]
@@ -163,7 +160,7 @@ def test_forks_share_one_tree_and_keep_what_they_come_from(team):
 def test_a_sandbox_without_the_metadata_has_a_fork_tree_and_manual_checkpoints(team):
     sandbox = Sandbox.create(timeout=600)
     trajectory = Trajectory(sandbox)
-    sh(sandbox, "echo one > file")
+    run(sandbox, "echo one > file")
     (child,) = sandbox.fork()
     branches = team.get("/sandbox-trees").json()
     assert [(each["sandboxID"], each["parentID"], each["rootID"]) for each in branches] == [
@@ -175,11 +172,11 @@ def test_a_sandbox_without_the_metadata_has_a_fork_tree_and_manual_checkpoints(t
         trajectory.rollback()
 
     step = trajectory.checkpoint("before the edit")
-    sh(sandbox, "echo two > file")
+    run(sandbox, "echo two > file")
     sandbox.pause()
     assert trajectory.grade("cat file").stdout == "two\n"
     assert trajectory.rollback() == step
-    assert (step.label, sh(sandbox, "cat file")) == ("before the edit", "one")
+    assert (step.label, run(sandbox, "cat file")) == ("before the edit", "one")
     trajectory.delete(step)
     with pytest.raises(SandboxException, match="can no longer be restored"):
         trajectory.fork(step)
@@ -193,7 +190,7 @@ def test_steps_outlive_the_server_and_go_when_nothing_needs_them(own_server):
     before = layers()
     trajectory.checkpoint("kept")
     for number in (2, 3, 4, 5):
-        sh(sandbox, f"echo {number} > file")
+        run(sandbox, f"echo {number} > file")
     trajectory.rollback(4)
     tree = trajectory.tree()
     assert restorable(trajectory) == [0, 1, 4, 5]
@@ -212,10 +209,10 @@ def test_steps_outlive_the_server_and_go_when_nothing_needs_them(own_server):
 
 def test_a_diff_names_what_changed_between_any_two_steps(team):
     sandbox, trajectory = started()
-    sh(sandbox, "mkdir work; cd work; printf 'a\\nb\\n' | tee edited removed touched mode; ln -s a link")
+    run(sandbox, "mkdir work; cd work; printf 'a\\nb\\n' | tee edited removed touched mode; ln -s a link")
     left, right = trajectory.fork(1, count=2, clock=PINNED)
-    sh(left, "cd work; echo left > both")
-    sh(
+    run(left, "cd work; echo left > both")
+    run(
         right,
         "cd work; echo rite > both; touch -r edited touched; printf 'a\\nc\\n' > edited; touch -r touched edited; "
         "rm removed; chmod 700 mode; ln -sf b link; mkdir new; printf '\\0' > $'new/\\xff'",
@@ -242,7 +239,7 @@ def test_a_diff_names_what_changed_between_any_two_steps(team):
 
 def test_grading_leaves_no_trace(server, team):
     sandbox, trajectory = started(envs={"KEPT": "yes"})
-    sh(sandbox, "echo 41 > answer")
+    run(sandbox, "echo 41 > answer")
     sandbox.files.write("answer", "42\n")
     files = {"hidden/test.sh": "echo $KEPT; cat binary >&2; grep -q 42 answer", "binary": b"\xff"}
     grade = trajectory.grade("bash hidden/test.sh", files=files)
@@ -256,14 +253,14 @@ def test_grading_leaves_no_trace(server, team):
     eventually(lambda: not has_grading_fork(server))
     assert list(trajectory.tree().steps) == [0, 1]
     assert len(team.get("/v2/sandboxes").json()) == len(team.get("/sandbox-trees").json()) == 1
-    assert sh(sandbox, "ls") == "answer"
+    assert run(sandbox, "ls") == "answer"
 
 
 def test_pinned_forks_repeat_and_warm_processes_reseed(team):
     def episode(fork):
         """The year, what new commands draw, and what the warm process draws."""
-        year, drawn = sh(fork, "date -u +%Y"), sh(fork, DRAW)
-        return int(year), drawn.split(), sh(fork, "echo > ask; cat answer")
+        year, drawn = run(fork, "date -u +%Y"), run(fork, DRAW)
+        return int(year), drawn.split(), run(fork, "echo > ask; cat answer")
 
     sandbox, trajectory = started()
     sandbox.files.write("warm.py", WARM_PROCESS)
@@ -276,7 +273,7 @@ def test_pinned_forks_repeat_and_warm_processes_reseed(team):
     assert first[0] == PINNED.year  # It has been through checkpoints since.
 
     twins[0].pause()
-    assert sh(twins[0].connect(), "date -u +%Y") == str(PINNED.year)
+    assert run(twins[0].connect(), "date -u +%Y") == str(PINNED.year)
     unpinned = [*map(episode, Trajectory(twins[0]).fork(count=2)), episode(other), episode(sandbox)]
     trajectory.rollback(step)
     unpinned.append(episode(sandbox))

@@ -6,15 +6,12 @@ from pathlib import Path
 
 import psutil
 
+from tests.guest_commands import run
 from tests.running_server import eventually
 from tests.transports import TRANSPORTS
 
 MIB = 1 << 20
 ON_UBLK = "ublk" in TRANSPORTS
-
-
-def run(sandbox, script):
-    return sandbox.commands.run(script, user="root", timeout=240).stdout.strip()
 
 
 def is_served(status):
@@ -40,13 +37,16 @@ def upper_bytes(server):
 
 
 def test_a_guests_disk_outlasts_the_daemon_and_its_discards_free_the_hosts(server, sandbox):
-    run(sandbox, "echo kept > /note; sync")
+    run(sandbox, "echo kept > /note; sync", user="root")
     daemon_of(server).kill()
-    assert run(sandbox, "echo more >> /note; sync; dd if=/note iflag=direct status=none").split() == ["kept", "more"]
+    assert run(sandbox, "echo more >> /note; sync; dd if=/note iflag=direct status=none", user="root").split() == [
+        "kept",
+        "more",
+    ]
     before = upper_bytes(server)
-    run(sandbox, "dd if=/dev/zero of=/big bs=1M count=24 oflag=direct status=none")
+    run(sandbox, "dd if=/dev/zero of=/big bs=1M count=24 oflag=direct status=none", user="root")
     assert upper_bytes(server) > before + 12 * MIB
-    run(sandbox, "rm /big; sync; fstrim /")
+    run(sandbox, "rm /big; sync; fstrim /", user="root")
     eventually(lambda: upper_bytes(server) < before + 12 * MIB)
 
 
@@ -58,9 +58,13 @@ def test_clones_have_a_disk_each_and_one_memory_device(server, sandbox, request)
         return children
 
     # The daemon serves memory when a delta is too large to copy into each clone, and too small to be saved flat.
-    run(sandbox, "mount -o remount,size=90% /dev/shm; yes one | dd of=/dev/shm/one bs=1M count=220 iflag=fullblock")
+    run(
+        sandbox,
+        "mount -o remount,size=90% /dev/shm; yes one | dd of=/dev/shm/one bs=1M count=220 iflag=fullblock",
+        user="root",
+    )
     (large,) = forked(sandbox, 1)
-    run(large, "yes two | dd of=/dev/shm/one bs=1M count=65 iflag=fullblock conv=notrunc")
+    run(large, "yes two | dd of=/dev/shm/one bs=1M count=65 iflag=fullblock conv=notrunc", user="root")
     clones = forked(large, 2)
 
     (disk, memory), (other_disk, other_memory) = (devices_of(server.vmm_of(each)) for each in clones)
@@ -69,4 +73,4 @@ def test_clones_have_a_disk_each_and_one_memory_device(server, sandbox, request)
     assert memory == other_memory
     daemon_of(server).kill()
     for clone in clones:
-        assert run(clone, "head -c 4 /dev/shm/one; tail -c 4 /dev/shm/one").split() == ["two", "one"]
+        assert run(clone, "head -c 4 /dev/shm/one; tail -c 4 /dev/shm/one", user="root").split() == ["two", "one"]

@@ -13,9 +13,11 @@ from e2b import Sandbox
 from agentenv.vmm import cpu, kvm
 from agentenv.vmm.jail import FIRST_UID
 from agentenv.vmm.platform import DRIVERS
+from tests.guest_commands import run
 from tests.registry import busybox_image, derived, running_registry, tar_of
 from tests.running_server import eventually
-from tests.vmms import EVERY_VMM, NO_POOLS, server_on
+from tests.shared_repository import NO_POOLS
+from tests.vmms import EVERY_VMM, server_on
 
 PATIENCE_SECONDS = 180  # Two levels of virtual machines on a busy host.
 GAP_SECONDS = 4  # A guest that missed this much time, or counted it twice, is outside the tolerance.
@@ -41,10 +43,6 @@ def server(vmm):
 def sandbox(server):
     yield Sandbox.create(timeout=900, request_timeout=PATIENCE_SECONDS)
     server.kill_sandboxes()
-
-
-def run(sandbox, command, **options):
-    return sandbox.commands.run(command, timeout=PATIENCE_SECONDS, **options).stdout.strip()
 
 
 def fork(server, sandbox, count=1):

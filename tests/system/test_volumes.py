@@ -7,6 +7,7 @@ import httpx
 import pytest
 from e2b import Sandbox, Volume, VolumeException, VolumeNotFoundException, VolumePathNotFoundException
 
+from tests.guest_commands import run
 from tests.running_server import running_server
 from tests.teams import new_team
 
@@ -45,10 +46,6 @@ def shared(node):
     """A volume, and a sandbox that mounts it and has no internet."""
     volume = Volume.create("shared")
     return volume, Sandbox.create(timeout=900, volume_mounts={"/mnt/v": volume}, allow_internet_access=False)
-
-
-def sh(sandbox, script, user="user"):
-    return sandbox.commands.run(script, user=user, timeout=120).stdout
 
 
 def test_contents_are_written_listed_changed_and_removed(volume):
@@ -121,7 +118,7 @@ def test_a_guest_uses_it_as_a_directory(shared):
         echo one > a; ln a b; mv b c; ln -s c d; echo two >> d; truncate -s 6 a; chmod 640 a; touch -d @1000 a
         mkfifo pipe; stat -c '%h %a %Y %U' c
         cat private || echo unreadable; mkdir roots/mine || echo unwritable"""
-    assert sh(sandbox, script).splitlines() == ["ran", "250", "2 640 1000 user", "unreadable", "unwritable"]
+    assert run(sandbox, script).splitlines() == ["ran", "250", "2 640 1000 user", "unreadable", "unwritable"]
     assert volume.read_file("/work/d") == "one\ntw"
     assert volume.read_file("/work/big", format="bytes") == sandbox.files.read("/tmp/big", format="bytes")
     with pytest.raises(VolumeException, match="not a regular file"):
@@ -130,14 +127,14 @@ def test_a_guest_uses_it_as_a_directory(shared):
     assert sandbox.files.read("/mnt/v/work/c") == "replaced"
     sandbox.files.write("/mnt/v/work/sent", "by the SDK")
     assert volume.read_file("/work/sent") == "by the SDK"
-    assert "No space" in sh(sandbox, f"dd if=/dev/zero of=/mnt/v/full bs=1M count={SIZE_MIB} 2>&1; rm /mnt/v/full")
+    assert "No space" in run(sandbox, f"dd if=/dev/zero of=/mnt/v/full bs=1M count={SIZE_MIB} 2>&1; rm /mnt/v/full")
 
 
 def test_creating_a_file_that_exists_needs_the_right_to_write_it(shared):
     volume, sandbox = shared
     for name, uid in (("emptied", 0), ("extended", 0), ("own", 1000)):  # The guest has never looked these up.
         volume.write_file(f"/unseen/{name}", "kept", uid=uid, gid=uid, force=True)
-    sh(sandbox, "cd /mnt/v/unseen; echo x > emptied; echo x >> extended; echo x >> own")
+    run(sandbox, "cd /mnt/v/unseen; echo x > emptied; echo x >> extended; echo x >> own")
     found = [volume.read_file(f"/unseen/{name}") for name in ("emptied", "extended", "own")]
     assert found == ["kept", "kept", "keptx\n"]
 
@@ -148,7 +145,7 @@ def test_no_link_leads_out_and_no_device_gets_in(shared, tmp_path):
     script = (
         f"cd /mnt/v; ln -s {tmp_path} absolute; ln -s ../../../../../..{tmp_path} relative; mknod null c 1 3 2>&1 || :"
     )
-    assert "not permitted" in sh(sandbox, script, "root")
+    assert "not permitted" in run(sandbox, script, user="root")
     for path in ("/absolute/outside", "/relative/outside", f"../../../../../..{outside}"):
         with pytest.raises(VolumePathNotFoundException):
             volume.read_file(path)
@@ -164,15 +161,15 @@ def test_a_fork_and_a_pause_in_the_middle_of_writing_lose_nothing(shared):
     volume, parent = shared
     copying = "until [ -e /tmp/stop ]; do cp /tmp/data /mnt/v/$(hostname) || touch /tmp/failed; done; touch /tmp/done"
     finish = "touch /tmp/stop; until [ -e /tmp/done ]; do sleep 0.1; done; test ! -e /tmp/failed"
-    sh(parent, f"head -c 3000000 /dev/urandom > /tmp/data; ({copying}) > /dev/null 2>&1 & sleep 0.5")
+    run(parent, f"head -c 3000000 /dev/urandom > /tmp/data; ({copying}) > /dev/null 2>&1 & sleep 0.5")
     (child,) = parent.fork()
     with child:
         parent.pause()
         parent.connect(timeout=900)
-        sh(parent, finish)
-        sh(child, finish)
-        sh(child, f"cmp /tmp/data /mnt/v/{parent.sandbox_id} && echo from the child > /mnt/v/note")
-        assert sh(parent, "cat /mnt/v/note") == volume.read_file("/note") == "from the child\n"
+        run(parent, finish)
+        run(child, finish)
+        run(child, f"cmp /tmp/data /mnt/v/{parent.sandbox_id} && echo from the child > /mnt/v/note")
+        assert run(parent, "cat /mnt/v/note") == volume.read_file("/note").strip() == "from the child"
 
 
 def test_appends_from_two_sandboxes_are_all_kept_if_they_take_turns(shared):
@@ -180,7 +177,7 @@ def test_appends_from_two_sandboxes_are_all_kept_if_they_take_turns(shared):
     turn = "until mkdir log.lock 2> /dev/null; do :; done; echo $(hostname) $n >> log; rmdir log.lock"
     (child,) = parent.fork()
     with child, ThreadPoolExecutor() as threads:
-        list(threads.map(lambda each: sh(each, f"cd /mnt/v; for n in $(seq 10); do {turn}; done"), (parent, child)))
+        list(threads.map(lambda each: run(each, f"cd /mnt/v; for n in $(seq 10); do {turn}; done"), (parent, child)))
     expected = [f"{each.sandbox_id} {n}" for each in (parent, child) for n in range(1, 11)]
     assert sorted(volume.read_file("/log").splitlines()) == sorted(expected)
 
@@ -193,14 +190,14 @@ def test_a_mount_that_fails_fails_the_create(node, volume):
 
 def test_an_open_file_lasts_through_fork_pause_and_restart_but_not_into_a_strangers_sandbox(node, volume):
     def send(sandbox, digit):
-        return sh(sandbox, f"printf {digit} > /tmp/digits; cat /tmp/outcome")
+        return run(sandbox, f"printf {digit} > /tmp/digits; cat /tmp/outcome")
 
     parent = Sandbox.create(timeout=900, volume_mounts={"/mnt/v": volume})
     parent.files.write("/tmp/writer.py", WRITER)
-    sh(parent, "mkfifo /tmp/digits /tmp/outcome; python3 /tmp/writer.py > /dev/null 2>&1 &")
+    run(parent, "mkfifo /tmp/digits /tmp/outcome; python3 /tmp/writer.py > /dev/null 2>&1 &")
     assert send(parent, 0) == "written"
     volume.make_dir("/moved")
-    sh(parent, "mv /mnt/v/log /mnt/v/moved/")
+    run(parent, "mv /mnt/v/log /mnt/v/moved/")
 
     (child,) = parent.fork()
     assert send(child, 1) == "written"
@@ -215,14 +212,14 @@ def test_an_open_file_lasts_through_fork_pause_and_restart_but_not_into_a_strang
 
     with Sandbox.create(parent.create_snapshot().snapshot_id) as stranger:
         assert send(stranger, 4) == "Stale file handle"
-        assert sh(stranger, "ls -A /mnt/v") == ""
+        assert run(stranger, "ls -A /mnt/v") == ""
     assert volume.read_file("/moved/log") == "0123"
 
     node.http.post(f"/sandboxes/{parent.sandbox_id}/pause", json={"memory": False}).raise_for_status()
     with pytest.raises(VolumeException, match=parent.sandbox_id):
         Volume.destroy(volume.volume_id)
     parent.connect()
-    assert sh(parent, "ls /mnt/v") == "moved\n"
+    assert run(parent, "ls /mnt/v") == "moved"
     parent.kill()
     assert Volume.destroy(volume.volume_id)
     assert "Traceback" not in node.log
