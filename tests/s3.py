@@ -15,7 +15,8 @@ import msgspec
 
 from agentenv import errors
 from agentenv.files import creating
-from agentenv.storage.settings import OssConfig, open_store, reporting_store_errors
+from agentenv.storage.s3 import open_store, reporting_store_errors
+from agentenv.storage.settings import OssConfig
 from tests.prepared import CACHE, DEPS, building, from_conda_forge
 from tests.running_server import eventually, free_ports
 

@@ -49,6 +49,11 @@ class Admission:
     def reserve_mib(self, memory: Memory) -> int:
         return max(self._config.min_available_memory_mib, int(memory.total_mib * RESERVE_SHARE))
 
+    def spare_mib(self) -> int:
+        """Measured now, less the reserve and what those in the queue want."""
+        memory = self.memory.measure()
+        return memory.available_mib - self.reserve_mib(memory) - self.wanted_mib
+
     def check_open(self) -> None:
         if self.is_draining:
             raise Unavailable("this node is draining, and starts no sandbox")
