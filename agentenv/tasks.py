@@ -1,7 +1,7 @@
 """Small ways to wait that keep an expected error plain, so that it can be a reply."""
 
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -33,6 +33,17 @@ async def gather(*jobs: Callable[[], Awaitable[Any]]) -> list[Any]:
         if isinstance(outcome, Exception):
             raise outcome
     return outcomes
+
+
+async def for_each(items: Iterable[T], job: Callable[[T], Awaitable[object]], *, at_once: int) -> None:
+    """Each item is taken only when its turn comes. After an error the others go on, and one is raised at the end."""
+    waiting = iter(items)
+
+    async def work() -> None:
+        for item in waiting:
+            await job(item)
+
+    await gather(*[work] * at_once)
 
 
 async def in_thread(function: Callable[[*Ts], T], *arguments: *Ts) -> T:

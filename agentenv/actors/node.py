@@ -149,8 +149,7 @@ class Node:
         self.extension = Extension(config.custom_extension)
         self.layers = layers = Layers(storage_tree, home, repository, self._sweep_soon, config.snapshot.min_free_mb)
         self.repository = repository
-        node_id = files.read_or_create(home / "repository-node-id", new_id())
-        self.holdings = layers.holdings = Holdings(repository, node_id, self._in_use)
+        self.holdings = layers.holdings = Holdings(repository, opening.node_id(config), self._in_use)
         self.catalog = Catalog(repository, layers, self.quotas)
         devices, memories = Devices(storage_tree, storage, layers), Memories(storage_tree, storage, layers)
         self.vms = Vms(home, repository.kits, network, devices, memories, config.orchestrator.guest_answer_secs)
@@ -208,10 +207,22 @@ class Node:
         return await self.sandbox(sandbox_id).ask(OpenGuest())
 
     @asynccontextmanager
-    async def scratch_sandbox(self, snapshot: Snapshot, purpose: str, seconds: float) -> AsyncIterator[str]:
-        """The id of an offline sandbox that no team can reach. If the server dies meanwhile, its deadline ends it."""
+    async def scratch_sandbox(
+        self,
+        snapshot: Snapshot,
+        purpose: str,
+        seconds: float,
+        *,
+        metadata: dict[str, str] | None = None,
+        allow_internet: bool = False,
+    ) -> AsyncIterator[str]:
+        """The id of a sandbox that no team can reach. If the server dies meanwhile, its deadline ends it."""
         settings = Settings(
-            team="", template_id=purpose, lifecycle=Lifecycle("kill"), egress=Policy(allow_internet=False)
+            team="",
+            template_id=purpose,
+            metadata=metadata or {},
+            lifecycle=Lifecycle("kill"),
+            egress=Policy(allow_internet=allow_internet),
         )
         made = await self.address.ask(Create(snapshot, settings, {}, seconds, popular=False))
         try:

@@ -14,7 +14,7 @@ from agentenv.errors import AgentEnvError, Invalid, NotFound
 from agentenv.http.control import shapes
 from agentenv.http.control.routing import Call, Paging, Reply, Routes, Shape
 from agentenv.model import Sandbox
-from agentenv.tasks import gather
+from agentenv.tasks import for_each
 
 KILLS_AT_ONCE = 16
 
@@ -106,20 +106,19 @@ async def kill_many(call: Call, query: KillQuery) -> Killed:
 
 
 async def _kill(call: Call, sandboxes: list[Sandbox]) -> Killed:
-    killed, waiting = Killed([], {}), iter(sandboxes)
+    killed = Killed([], {})
 
-    async def work() -> None:
-        for chosen in waiting:
-            try:
-                if call.node.records.find(chosen.id).instance != chosen.instance:
-                    killed.failed[chosen.id] = "it was resumed after it had been chosen"
-                    continue
-                await call.node.sandbox(chosen.id).ask(Kill())
-                killed.deleted.append(chosen.id)
-            except NotFound:  # It has ended meanwhile.
-                pass
-            except AgentEnvError as error:
-                killed.failed[chosen.id] = str(error)
+    async def kill(chosen: Sandbox) -> None:
+        try:
+            if call.node.records.find(chosen.id).instance != chosen.instance:
+                killed.failed[chosen.id] = "it was resumed after it had been chosen"
+                return
+            await call.node.sandbox(chosen.id).ask(Kill())
+            killed.deleted.append(chosen.id)
+        except NotFound:  # It has ended meanwhile.
+            pass
+        except AgentEnvError as error:
+            killed.failed[chosen.id] = str(error)
 
-    await gather(*[work] * KILLS_AT_ONCE)
+    await for_each(sandboxes, kill, at_once=KILLS_AT_ONCE)
     return killed

@@ -12,12 +12,12 @@ from quart import request
 
 from agentenv.actors.building import build_log, builds
 from agentenv.actors.building.run import Job, Size
-from agentenv.actors.imaging.images import Credentials
 from agentenv.actors.repository import catalog
 from agentenv.errors import Invalid
 from agentenv.http.control import shapes
 from agentenv.http.control.routing import Call, Routes, Shape
 from agentenv.images import dockerfile, steps, steps_e2b
+from agentenv.images.credentials import Credentials
 from agentenv.images.steps import STEPS_MAX
 from agentenv.model import DEFAULT_TAG, Cpus, MemoryMib
 from agentenv.tasks import in_thread
