@@ -8,17 +8,13 @@ It stands above `storage` because it joins that to the registry client of `image
 import os
 import sys
 from collections import OrderedDict
-from contextlib import AsyncExitStack, aclosing
-from functools import partial
 from pathlib import Path
 
-import httpx
 import trio
 
 from agentenv import errors
 from agentenv.images.credentials import Credentials
-from agentenv.images.hosts import Hosts
-from agentenv.images.reference import Reference, registry_named
+from agentenv.images.reference import Reference
 from agentenv.images.registry import Documents, Repository
 from agentenv.images.settings import ResolverConfig
 from agentenv.storage import keeper, loading
@@ -29,40 +25,17 @@ from agentenv.storage.sources import Reader
 SESSIONS_MAX = 64
 
 
-class Session(Repository):
+class Session:
     """The token and the connections for range requests to one repository."""
 
     def __init__(self, sources: Sources, login: Login | None, place: InRegistry) -> None:
-        self.closing = AsyncExitStack()
         self.users = 0
-        super().__init__(
+        self.repository = Repository(
             Reference(place.registry, place.repository, "", ""),
-            Hosts(set(map(registry_named, sources.insecure_registries)), self.closing),
-            ResolverConfig(docker_config=sources.docker_config),
+            ResolverConfig(insecure_registries=sources.insecure_registries, docker_config=sources.docker_config),
             Credentials(login.username, login.password) if login else None,
             Documents(),
         )
-
-    async def read_range(self, digest: str, offset: int, size: int) -> bytes:
-        return await self._retrying(partial(self._range, digest, offset, size))
-
-    async def _range(self, digest: str, offset: int, size: int) -> bytes:
-        response = await self._request("GET", f"blobs/{digest}", {"Range": f"bytes={offset}-{offset + size - 1}"})
-        async with aclosing(response):
-            if offset and not response.headers.get("Content-Range", "").startswith(f"bytes {offset}-"):
-                raise errors.Damaged(f"{self.reference.registry} does not answer range requests")
-            data = bytearray()
-            async for piece in response.aiter_raw():
-                data += piece
-                if len(data) > size:
-                    break
-        return bytes(data[:size])
-
-    async def _successful(self, response: httpx.Response) -> httpx.Response:
-        if response.status_code in (404, 416):
-            await response.aclose()
-            raise errors.Damaged(f"{self.reference} lacks the blob, or a part of it")
-        return await super()._successful(response)
 
 
 class Registries:
@@ -80,7 +53,7 @@ class Registries:
             self._retired.append(self._sessions.popitem(last=False)[1])
         session.users += 1
         try:
-            return await session.read_range(digest, offset, size)
+            return await session.repository.read_range(digest, offset, size)
         except errors.Unavailable:
             if self._sessions.get(key) is session:  # The next one resolves the name again.
                 self._retired.append(self._sessions.pop(key))
@@ -90,7 +63,7 @@ class Registries:
             unused = [each for each in self._retired if not each.users]
             self._retired = [each for each in self._retired if each.users]
             for each in unused:
-                await each.closing.aclose()
+                await each.repository.aclose()
 
 
 async def run(home: Path, keeper_pid: int, listener: int) -> None:

@@ -11,13 +11,13 @@ import socket
 import ssl
 import urllib.request
 from collections.abc import AsyncIterable, Collection
-from contextlib import AsyncExitStack
 
 import httpx
 import msgspec
 import trio
 
 from agentenv.errors import Forbidden
+from agentenv.images.reference import registry_named
 
 TIMEOUT = httpx.Timeout(60, connect=10)
 
@@ -44,15 +44,23 @@ class _Host(msgspec.Struct, frozen=True):
     client: httpx.AsyncClient
     addresses: list[str]  # Empty if a proxy resolves the name.
     is_insecure: bool
+    is_public: bool
 
 
 class Hosts:
     """The connections of one pull. The first host that it is asked about is the registry."""
 
-    def __init__(self, insecure: Collection[str], closing: AsyncExitStack) -> None:
-        self._insecure, self._closing = insecure, closing
+    def __init__(self, insecure: Collection[str]) -> None:
+        self._insecure = set(map(registry_named, insecure))
         self._hosts: dict[bytes, _Host] = {}
         self._nearest: Distance | None = None
+
+    async def aclose(self) -> None:
+        for host in self._hosts.values():
+            await host.client.aclose()
+
+    async def is_public(self, url: httpx.URL) -> bool:
+        return (await self._host(url)).is_public
 
     async def allows_plain_http(self, url: httpx.URL) -> bool:
         return (await self._host(url)).is_insecure
@@ -79,6 +87,7 @@ class Hosts:
                 content=content,
                 extensions={"sni_hostname": url.host} if host.addresses else {},
             )
+            request.headers.pop("Cookie", None)  # Harbor takes one for a browser's, and then wants a CSRF token.
             return await host.client.send(request, stream=True)
 
         for _ in host.addresses[1:]:
@@ -101,8 +110,9 @@ class Hosts:
             proxy = None if is_loopback else proxy
             # A client for each host, or two names with one address would share a TLS connection.
             client = httpx.AsyncClient(verify=_tls(not is_insecure), proxy=proxy, trust_env=False, timeout=TIMEOUT)
-            self._closing.push_async_callback(client.aclose)
-            self._hosts[url.netloc] = _Host(client, [] if proxy else addresses, is_insecure)
+            is_public = bool(addresses) and distances == {Distance.PUBLIC}
+            # Another request may have got here first. A client that has sent nothing needs no closing.
+            self._hosts.setdefault(url.netloc, _Host(client, [] if proxy else addresses, is_insecure, is_public))
         return self._hosts[url.netloc]
 
 

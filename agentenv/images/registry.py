@@ -1,4 +1,4 @@
-"""A client for pulling from OCI registries.
+"""A client for one repository of an OCI registry. `snapshot_artifact` adds pushing.
 
 Its errors never quote what a host answered, since the caller may have named one that is no registry.
 """
@@ -6,7 +6,7 @@ Its errors never quote what a host answered, since the caller may have named one
 import re
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -14,11 +14,11 @@ import httpx
 import msgspec
 import trio
 
-from agentenv.errors import AgentEnvError, Forbidden, Invalid, Unavailable
-from agentenv.images import oci
+from agentenv.errors import AgentEnvError, Damaged, Forbidden, Invalid, Unavailable
+from agentenv.images import challenges, oci
 from agentenv.images.credentials import IDENTITY_TOKEN, Credentials, stored_for
 from agentenv.images.hosts import Hosts
-from agentenv.images.reference import DOCKER_HUB, Reference, registry_named
+from agentenv.images.reference import DOCKER_HUB, Reference
 from agentenv.images.settings import ResolverConfig
 
 RETRY_SECONDS = (0.2, 1, 3)
@@ -34,15 +34,15 @@ _ACCEPT = {"Accept": ", ".join(oci.MANIFEST_TYPES)}
 T = TypeVar("T")
 
 
-class _Refused(Invalid):
+class Refused(Invalid):
+    """The registry has said no, so this is no outage."""
+
+
+class WrongMethod(Refused):
     pass
 
 
-class WrongMethod(_Refused):
-    pass
-
-
-class Missing(_Refused):
+class Missing(Refused):
     pass
 
 
@@ -90,13 +90,11 @@ async def open_manifest(
 ) -> AsyncIterator[tuple["Repository", bytes]]:
     """A caller's credentials go only to the first registry that a short name leads to."""
     failures: list[AgentEnvError] = []
-    async with AsyncExitStack() as closing:
-        for candidate in reference.candidates(config):
-            hosts = Hosts(set(map(registry_named, config.insecure_registries)), closing)
-            repository = Repository(candidate, hosts, config, None if failures else credentials, documents)
+    for candidate in reference.candidates(config):
+        async with aclosing(Repository(candidate, config, None if failures else credentials, documents)) as repository:
             try:
                 manifest = await repository.manifest()
-            except _Refused as error:  # Not an outage: then another registry's image of that name must not stand in.
+            except Refused as error:  # Not an outage: then another registry's image of that name must not stand in.
                 failures.append(error)
                 continue
             yield repository, manifest
@@ -108,17 +106,13 @@ class Repository:
     """An `oci.Source`."""
 
     verb, scope = "pull", "pull"  # What errors say that it does, and what its tokens are for.
+    odd_refusal = "the image, or a part of it, was not found"  # For any other status, which must not be given away.
 
     def __init__(
-        self,
-        reference: Reference,
-        hosts: Hosts,
-        config: ResolverConfig,
-        credentials: Credentials | None,
-        documents: Documents,
+        self, reference: Reference, config: ResolverConfig, credentials: Credentials | None, documents: Documents
     ) -> None:
         self.reference = reference
-        self._hosts, self._config, self._credentials = hosts, config, credentials
+        self._hosts, self._config, self._credentials = Hosts(config.insecure_registries), config, credentials
         self._documents = documents
         host = "registry-1.docker.io" if reference.registry == DOCKER_HUB else reference.registry
         try:
@@ -127,6 +121,10 @@ class Repository:
             raise Invalid(f"{host} is no host name or address") from None
         self._has_answered = False
         self._authorizations: dict[tuple[str, bytes], dict[str, str]] = {}  # Each host gets only its own.
+        self._challenges: dict[tuple[str, bytes], dict[str, str]] = {}
+
+    async def aclose(self) -> None:
+        await self._hosts.aclose()
 
     async def manifest(self) -> bytes:
         """The registry is always asked, since it decides who may pull. But a HEAD is free of its rate limit."""
@@ -167,6 +165,25 @@ class Repository:
                 if (pause := next(pauses, None)) is None:
                     raise Unavailable(f"{self.reference.registry} keeps cutting off layer {layer.blob}") from None
                 await trio.sleep(pause)
+
+    async def read_range(self, digest: str, offset: int, size: int) -> bytes:
+        """Of a blob that a layer depends on, so it is damage if the registry lacks it."""
+
+        async def attempt() -> bytes:
+            wanted, data = {"Range": f"bytes={offset}-{offset + size - 1}"}, bytearray()
+            async with aclosing(await self._request("GET", f"blobs/{digest}", wanted)) as response:
+                if offset and not response.headers.get("Content-Range", "").startswith(f"bytes {offset}-"):
+                    raise Damaged(f"{self.reference.registry} does not answer range requests")
+                async for piece in response.aiter_raw():
+                    data += piece
+                    if len(data) > size:
+                        break
+            return bytes(data[:size])
+
+        try:
+            return await self._retrying(attempt)
+        except Missing:
+            raise Damaged(f"{self.reference} lacks the blob, or a part of it") from None
 
     def origin(self, layer: oci.Layer) -> str:
         return f"{self.reference.registry}/{self.reference.repository}@{layer.blob}"
@@ -214,12 +231,18 @@ class Repository:
     async def _request(
         self, method: str, path: str, headers: dict[str, str], body: bytes | None = None
     ) -> httpx.Response:
+        return (await self._located_request(method, path, headers, body))[0]
+
+    async def _located_request(
+        self, method: str, path: str, headers: dict[str, str], body: bytes | None = None
+    ) -> tuple[httpx.Response, httpx.URL]:
+        """With the URL that answered in the end."""
         response, url = await self._follow(method, path, headers, body)
         if response.status_code == 401:  # Also when a token has expired.
             await response.aclose()
             await self._authorize(url, response.headers.get("WWW-Authenticate", ""))
-            response, _ = await self._follow(method, path, headers, body)
-        return await self._successful(response)
+            response, url = await self._follow(method, path, headers, body)
+        return await self._successful(response), url
 
     async def _follow(
         self, method: str, path: str, headers: dict[str, str], body: bytes | None
@@ -240,12 +263,15 @@ class Repository:
             await response.aclose()
             url = url.join(response.headers["Location"])
             if method not in ("GET", "HEAD"):
-                self._check_writes_to(url)
+                await self._check_writes_to(url)
         raise Invalid(f"cannot {self.verb} {self.reference}: over {REDIRECTS_MAX} redirects")
 
-    def _check_writes_to(self, url: httpx.URL) -> None:
-        if url.netloc != self._base.netloc:
-            raise Forbidden(f"cannot {self.verb} {self.reference}: the registry sends the upload to another host")
+    async def _check_writes_to(self, url: httpx.URL) -> None:
+        """A registry may pass an upload on, but must not make this server write to its neighbours."""
+        if url.netloc != self._base.netloc and not await self._hosts.is_public(url):
+            raise Forbidden(
+                f"cannot {self.verb} {self.reference}: the upload is sent to another host, and no public one"
+            )
 
     def _authorization(self, url: httpx.URL) -> dict[str, str]:
         return self._authorizations.get(_site(url), {})
@@ -253,18 +279,20 @@ class Repository:
     async def _login(self) -> Credentials | None:
         return self._credentials or await stored_for(self.reference.registry, self._config.docker_config)
 
-    async def _authorize(self, url: httpx.URL, challenge: str) -> None:
+    async def _authorize(self, url: httpx.URL, header: str) -> None:
         """A registry that another has redirected to, as vanity names do, is used anonymously."""
-        pairs = re.findall(r'(\w{1,32})=(?:"([^"]*)"|([^\s,]*))', challenge[:4096])
-        fields = {name.lower(): quoted or bare for name, quoted, bare in pairs}
-        credentials = None
-        if _site(url) == _site(self._base):
-            credentials = await self._login()
-            fields["scope"] = f"repository:{self.reference.repository}:{self.scope}"
-        if challenge.lower().startswith("bearer") and "realm" in fields:
-            self._authorizations[_site(url)] = {"Authorization": f"Bearer {await self._token(fields, credentials)}"}
+        site = _site(url)
+        is_own = site == _site(self._base)
+        credentials = await self._login() if is_own else None
+        # Harbor names its token service only to a request that has no token, and so not once one has expired.
+        if challenge := challenges.bearer(header) or self._challenges.get(site):
+            self._challenges[site] = challenge
+            scope = {"scope": f"repository:{self.reference.repository}:{self.scope}"} if is_own else {}
+            self._authorizations[site] = {
+                "Authorization": f"Bearer {await self._token(challenge | scope, credentials)}"
+            }
         elif credentials:
-            self._authorizations[_site(url)] = {"Authorization": credentials.basic()}
+            self._authorizations[site] = {"Authorization": credentials.basic()}
 
     async def _token(self, challenge: dict[str, str], credentials: Credentials | None) -> str:
         realm = httpx.URL(challenge["realm"])
@@ -277,7 +305,7 @@ class Repository:
             response = await self._hosts.send("GET", realm.copy_merge_params(wanted), headers)
         reply = oci.decode(await _body(await self._successful(response)), _Token, "the registry's token")
         if not re.fullmatch("[!-~]+", token := reply.token or reply.access_token):
-            raise _Refused(f"cannot {self.verb} {self.reference}: the registry gave no token")
+            raise Refused(f"cannot {self.verb} {self.reference}: the registry gave no token")
         return token
 
     async def _successful(self, response: httpx.Response) -> httpx.Response:
@@ -289,12 +317,12 @@ class Repository:
             seconds = min(int(after), RETRY_AFTER_SECONDS_MAX) if re.fullmatch("[0-9]{1,9}", after) else 0
             raise _Passing("the registry's rate limit is reached" if status == 429 else "the registry fails", seconds)
         if status in (401, 403):
-            raise _Refused(f"cannot {self.verb} {self.reference}: access is denied; check the name and the credentials")
+            raise Refused(f"cannot {self.verb} {self.reference}: access is denied; check the name and the credentials")
         if status == 405:
             raise WrongMethod(f"cannot {self.verb} {self.reference}: the registry does not allow that request")
-        if status != 404 and self.verb == "push":
-            raise _Refused(f"cannot push {self.reference}: the registry refuses it; it must take OCI artifacts")
-        raise Missing(f"cannot {self.verb} {self.reference}: the image, or a part of it, was not found")
+        if status in (404, 416):
+            raise Missing(f"cannot {self.verb} {self.reference}: the image, or a part of it, was not found")
+        raise Refused(f"cannot {self.verb} {self.reference}: {self.odd_refusal}")
 
 
 def _site(url: httpx.URL) -> tuple[str, bytes]:

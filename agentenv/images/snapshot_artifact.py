@@ -1,6 +1,6 @@
 """A snapshot in an OCI registry: an artifact whose config is `snapshot.json`, and whose layers are its blobs."""
 
-from contextlib import AsyncExitStack, aclosing, suppress
+from contextlib import aclosing, suppress
 from functools import partial
 
 import msgspec
@@ -8,9 +8,8 @@ import msgspec
 from agentenv.errors import Invalid
 from agentenv.images import oci
 from agentenv.images.credentials import Credentials
-from agentenv.images.hosts import Hosts
-from agentenv.images.reference import Reference, registry_named
-from agentenv.images.registry import Documents, Missing, Repository, WrongMethod, open_manifest
+from agentenv.images.reference import Reference
+from agentenv.images.registry import Documents, Refused, Repository, open_manifest
 from agentenv.images.settings import ResolverConfig
 from agentenv.images.snapshot_file import MANIFEST, Part, Parts
 
@@ -35,9 +34,8 @@ async def push(parts: Parts, reference: Reference, config: ResolverConfig, crede
     if not reference.registry or reference.digest:
         raise Invalid(f"to push, name a registry and no digest, as in registry.example.com/name:tag, not {reference}")
     (reference,) = reference.candidates(config)
-    async with aclosing(parts), AsyncExitStack() as closing:
-        hosts = Hosts(set(map(registry_named, config.insecure_registries)), closing)
-        target, pushed = _Target(reference, hosts, config, credentials, Documents()), []
+    async with aclosing(parts), aclosing(_Target(reference, config, credentials, Documents())) as target:
+        pushed = []
         async for part in parts:
             if part.name == MANIFEST:
                 content = b"".join([piece async for piece in part.read()])
@@ -51,6 +49,7 @@ async def push(parts: Parts, reference: Reference, config: ResolverConfig, crede
 
 class _Target(Repository):
     verb, scope = "push", "pull,push"
+    odd_refusal = "the registry refuses it; it must take OCI artifacts"
 
     async def put_blob(self, part: Part, media_type: str) -> dict[str, object]:
         """Returns its descriptor."""
@@ -63,16 +62,16 @@ class _Target(Repository):
         await (await self._retrying(partial(self._request, "PUT", path, kind, content))).aclose()
 
     async def _has(self, digest: str) -> bool:
-        with suppress(Missing, WrongMethod):
+        with suppress(Refused):  # A store whose URL is signed for a GET denies a HEAD. A real denial comes again.
             await self._headers("HEAD", f"blobs/{digest}", {})
             return True
         return False
 
     async def _upload(self, part: Part) -> None:
         """The first request also renews a token, which the second could not: its body is a stream."""
-        async with aclosing(await self._request("POST", "blobs/uploads/", {})) as begun:
-            url = self._base.join(begun.headers.get("Location", ""))
-        self._check_writes_to(url)
+        begun, url = await self._located_request("POST", "blobs/uploads/", {})
+        await begun.aclose()
+        await self._check_writes_to(url := url.join(begun.headers.get("Location", "")))
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(part.size)}
         url = url.copy_with(query=b"&".join(filter(None, (url.query, f"digest={part.name}".encode()))))
         async with aclosing(part.read()) as pieces:

@@ -12,7 +12,7 @@ import pytest
 import trio
 
 from agentenv.errors import Forbidden, Invalid, Unavailable
-from agentenv.images import hosts
+from agentenv.images import challenges, hosts, snapshot_artifact, snapshot_file
 from agentenv.images import registry as client
 from agentenv.images.credentials import Credentials, stored_for
 from agentenv.images.hosts import Distance, distance_of
@@ -55,7 +55,7 @@ def front(registry, answer=lambda request: None, address="127.0.0.1"):
             self.end_headers()
             self.wfile.write(body if self.command != "HEAD" else b"")
 
-        do_HEAD = do_POST = do_GET
+        do_HEAD = do_POST = do_PUT = do_GET
 
         def forwarded(self):
             headers = {name: self.headers[name] for name in ("Accept", "Range") if name in self.headers}
@@ -302,6 +302,71 @@ async def test_a_registry_that_another_redirects_to_is_asked_for_a_token_without
         await fetch(f"{vanity}/busybox", LOGIN)
     assert {each.headers["Authorization"] for each in reached} == {None, "Bearer t"}
     assert {each.headers["Authorization"] for each in requests} == {None}
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        'Bearer realm="r",scope="a:b,c", Basic realm="Gitea Container Registry"',
+        'Negotiate, Basic realm="a \\"Bearer\\", realm=x", BEARER Realm = r, scope="a:b,c"',
+    ],
+)
+def test_a_bearer_challenge_is_found_among_others(header):
+    assert challenges.bearer(header) == {"realm": "r", "scope": "a:b,c"}
+    assert challenges.bearer(header.lower().replace("bearer", "other")) is None
+
+
+async def test_an_expired_token_is_renewed_although_harbor_then_asks_for_a_password(registry):
+    def guard(request):
+        if request.path.startswith("/token"):
+            uses.append("Bearer t")
+            return 200, {}, b'{"token": "t"}'
+        if not request.headers["Authorization"]:
+            return 401, {"WWW-Authenticate": f'Bearer realm="http://{host}/token", Basic realm="other"'}, b""
+        if not uses or request.headers["Authorization"] != uses.pop():
+            return 401, {"WWW-Authenticate": 'Basic realm="harbor"'}, b""
+        return None
+
+    uses = []
+    with front(registry, guard) as (host, _):
+        await fetch(f"{host}/busybox")
+
+
+async def pushed_to(host, **resolver):
+    async def parts():
+        yield snapshot_file.Part.of(snapshot_file.MANIFEST, b"{}")
+
+    await snapshot_artifact.push(parts(), Reference.parse(f"{host}/some"), ResolverConfig(**resolver), LOGIN)
+
+
+def taking_uploads(location, head_status=404):
+    def answer(request):
+        if not request.headers["Authorization"]:
+            return 401, {"WWW-Authenticate": "Basic", "Set-Cookie": "sid=1; Path=/"}, b""
+        if request.headers["Cookie"]:  # As Harbor does.
+            return 403, {}, b""
+        return {"HEAD": head_status, "POST": 202, "PUT": 201}[request.command], {"Location": location}, b""
+
+    return answer
+
+
+@pytest.mark.parametrize("head_status", [404, 403])
+async def test_a_push_returns_no_cookie_and_goes_where_it_is_told(head_status):
+    with front(None, taking_uploads("session?state=a%3D", head_status)) as (host, requests):
+        await pushed_to(host)
+    assert requests[-2].path == f"/v2/some/blobs/uploads/session?state=a%3D&digest={digest_of(b'{}')}"
+
+
+async def test_an_upload_may_be_passed_on_to_a_public_host_which_gets_no_credentials(monkeypatch):
+    with (
+        front(None, lambda _: (201, {}, b""), "127.0.0.2") as (store, stored),
+        front(None, taking_uploads(f"http://{store}/there")) as (host, _),
+    ):
+        with pytest.raises(Forbidden, match="another host"):
+            await pushed_to(host)
+        monkeypatch.setattr(hosts, "distance_of", {"127.0.0.1": Distance.LOOPBACK, "127.0.0.2": Distance.PUBLIC}.get)
+        await pushed_to(host, insecure_registries=(store,))
+    assert [(each.body, each.headers["Authorization"]) for each in stored] == [(b"{}", None)]
 
 
 async def test_a_registry_need_not_know_head(registry):
