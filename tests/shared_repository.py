@@ -35,11 +35,11 @@ def seeded_bucket(s3):
 
 
 @contextmanager
-def seeded_directory():
+def seeded_directory(store=None):
     with tempfile.TemporaryDirectory(dir=CACHE, prefix="shared-") as name:
         root = Path(name).resolve() / "store"
         ignore = shutil.ignore_patterns("*.lock")
-        shutil.copytree(prepared_store(), root, symlinks=True, copy_function=link_or_copy, ignore=ignore)
+        shutil.copytree(store or prepared_store(), root, symlinks=True, copy_function=link_or_copy, ignore=ignore)
         yield root
 
 

@@ -252,16 +252,19 @@ def _stop(node):
 
 
 @contextmanager
-def running_fleet(nodes=3, gateways=2, schedulers=2, node_config=NO_POOLS, lease_seconds=LEASE_SECONDS):
-    """The E2B variables point at it for the length of the block."""
+def running_fleet(nodes=3, gateways=2, schedulers=2, node_config=NO_POOLS, lease_seconds=LEASE_SECONDS, store=None):
+    """The E2B variables point at it for the length of the block. With `store` it shares that directory, not S3."""
     fleet = Fleet(free_port(), f"e2b_{secrets.token_hex(20)}")
     fleet.variables = {"AENV_CLUSTER_SECRET": secrets.token_hex(32)}
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=CACHE, prefix="fleet-"))).resolve()
-        fleet.etcd, s3 = stack.enter_context(running_etcd()), stack.enter_context(running_s3())
-        s3_port = httpx.URL(s3.endpoint).port
+        fleet.etcd = stack.enter_context(running_etcd())
+        if store:
+            s3_port, repository = free_port(), f'[backend.posix_fs]\nsnapshot_store = "{store}"\n'
+        else:
+            seeded_bucket(s3 := stack.enter_context(running_s3()))
+            s3_port, repository = httpx.URL(s3.endpoint).port, on_s3(s3).replace("127.0.0.1", HUB)
         stack.enter_context(_bridge(s3_port, fleet.port))
-        seeded_bucket(s3)
 
         def host(number):
             stack.callback((made := Host(number)).close)
@@ -292,7 +295,7 @@ def running_fleet(nodes=3, gateways=2, schedulers=2, node_config=NO_POOLS, lease
             its, config = host(20 + index), f'{common}[gateway]\nhttp_listen_addr = "0.0.0.0:8080"\n'
             part = Part("gateway", directory, f"{its.address}:8080", config, fleet.variables, its.enter)
             launch(part, fleet.gateways, partial(stop_part, part))
-        config = node_config + common + on_s3(s3).replace("127.0.0.1", HUB)
+        config = node_config + common + repository
         for name, its in hosts.items():
             (directory / name).mkdir()
             node = Node(name, its, directory / name, config, fleet.variables | {"AENV_API_KEY": fleet.api_key})
