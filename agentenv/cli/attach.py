@@ -14,6 +14,7 @@ from agentenv.cli.failures import Failure
 from agentenv.cli.options import TIMEOUT_SECONDS
 
 RENEW_SECONDS = 60
+BURST_GAP_SECONDS = 0.01  # While input rests no request is open, so the server can restart with none of it in doubt.
 STDIN, STDOUT, STDERR = 0, 1, 2
 END_OF_FILE_KEY = b"\x04"
 
@@ -82,14 +83,30 @@ def in_background(work: Callable[[], object]) -> None:
 
 
 def _pipe(process: Process, lost_input: list[Failure]) -> None:
+    def burst(chunk: bytes) -> Iterator[bytes]:
+        while chunk:
+            yield chunk
+            chunk = next(chunks, b"") if select.select([STDIN], [], [], BURST_GAP_SECONDS)[0] else b""
+
+    _widen_pipe()
+    chunks = iter(_read, b"")
     try:
-        while data := _read():
-            process.send(data)
+        for first in chunks:
+            process.send_all(burst(first))
         process.close_input()
     except Failure as failure:
         if may_pass(failure):  # Or else it has only stopped reading. Now it would wait for the rest for ever.
             lost_input.append(failure)
             process.end(patiently=True)
+
+
+def _widen_pipe() -> None:
+    """If our input is a pipe, on Linux, have it hold a whole chunk."""
+    with suppress(ImportError, AttributeError, OSError):
+        import fcntl
+
+        if fcntl.fcntl(STDIN, fcntl.F_GETPIPE_SZ) < CHUNK_BYTES:
+            fcntl.fcntl(STDIN, fcntl.F_SETPIPE_SZ, CHUNK_BYTES)
 
 
 def _type(process: Process) -> None:

@@ -4,11 +4,13 @@ import base64
 import json
 import struct
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from functools import partial
+from itertools import chain, islice
 from typing import NamedTuple
 
-from agentenv.cli.api import CHUNK_BYTES, Api, Json
+from agentenv.cli.api import Api, Json
 from agentenv.cli.failures import INTERRUPTED, Failure, NotSent, Refused, Unreachable
 
 PORT = 49983
@@ -16,10 +18,12 @@ BUSYBOX = "/run/agentenv/usr/bin/busybox"  # Every sandbox has it, whatever its 
 RECONNECT_SECONDS_MAX = 60
 RETRY_SECONDS = 0.25
 KEEPALIVE_SECONDS = 30  # Well within the time that we wait for an answer.
+CHUNKS_PER_REQUEST = 64  # A refusal is heard only once the request has been sent.
 NOT_FOUND, NOT_RUNNABLE = 127, 126  # As a shell reports them.
 
 _FRAME = struct.Struct(">BI")
 _END_OF_STREAM = 2
+_INPUT_CLOSED = "Broken pipe"  # It comes with the same code as a sandbox that is away.
 # The protocol gives only Linux's words for a signal.
 _SIGNALS = {
     "hangup": 1, "interrupt": 2, "quit": 3, "illegal instruction": 4, "trace/breakpoint trap": 5, "aborted": 6,
@@ -122,13 +126,21 @@ class Process:
 
     def send(self, data: bytes) -> None:
         """Returns once the command has room for it."""
-        for start in range(0, len(data), CHUNK_BYTES):
-            chunk = base64.b64encode(data[start : start + CHUNK_BYTES]).decode()
-            self._feed("SendInput", input={"pty" if self._has_terminal else "stdin": chunk})
+        given = {"pty" if self._has_terminal else "stdin": base64.b64encode(data).decode()}
+        _once_reachable(lambda: self._ask(self._writing, "SendInput", input=given))
+
+    def send_all(self, chunks: Iterator[bytes]) -> None:
+        """For stdin in bulk: no chunk waits for the answer to the one before."""
+        start = _framed(json.dumps({"start": {"process": self._selector}}).encode())
+        for first in chunks:
+            batch = chain([first], islice(chunks, CHUNKS_PER_REQUEST - 1))
+            # Put together here, since `json` takes longer to pass over base64 than it took to make.
+            frames = (_framed(b'{"data":{"input":{"stdin":"%b"}}}' % base64.b64encode(each)) for each in batch)
+            _once_reachable(partial(self._pour, chain([start], frames)))
 
     def close_input(self) -> None:
         with closing(self._writing):
-            self._feed("CloseStdin")
+            _once_reachable(lambda: self._ask(self._writing, "CloseStdin"))
 
     def resize(self, terminal: tuple[int, int]) -> None:
         self._tell("Update", pty=_pty(terminal))
@@ -146,16 +158,8 @@ class Process:
         self._messages.close()
         self._reading.close()
 
-    def _feed(self, method: str, **request: object) -> None:
-        """Waits for a server that is away, but never repeats what may have arrived."""
-        give_up_at = time.monotonic() + RECONNECT_SECONDS_MAX
-        while True:
-            try:
-                return self._ask(self._writing, method, **request)
-            except NotSent:
-                if time.monotonic() > give_up_at:
-                    raise
-            time.sleep(RETRY_SECONDS)
+    def _pour(self, frames: Iterator[bytes]) -> None:
+        list(_streamed(self._writing, "StreamInput", frames, {}, patient=True))
 
     def _ask(self, connection: Api, method: str, **request: object) -> None:
         connection.post(
@@ -172,27 +176,8 @@ class Process:
         return True
 
     def _stream(self, method: str, request: Json) -> Generator[Json, None, None]:
-        body, envd = json.dumps(request).encode(), self._reading
-        headers = {
-            "Content-Type": "application/connect+json",
-            "Keepalive-Ping-Interval": str(KEEPALIVE_SECONDS),
-            "X-Agentenv-Offset": str(self._offset),
-        }
-        with envd.open("POST", f"/process.Process/{method}", _FRAME.pack(0, len(body)) + body, None, headers) as reply:
-
-            def take(size: int) -> bytes:
-                if len(data := envd.read(reply, size)) < size:
-                    raise Unreachable(f"the reply from {envd.credentials.url} was cut short")
-                return data
-
-            while True:
-                flags, size = _FRAME.unpack(take(_FRAME.size))
-                message = json.loads(take(size))
-                if "error" in message:
-                    raise _Ended(message["error"])
-                if flags & _END_OF_STREAM:
-                    return
-                yield message
+        headers = {"Keepalive-Ping-Interval": str(KEEPALIVE_SECONDS), "X-Agentenv-Offset": str(self._offset)}
+        return _streamed(self._reading, method, _framed(json.dumps(request).encode()), headers)
 
     def _check_running(self) -> None:
         sandbox_id = self._guest.id
@@ -213,10 +198,47 @@ class _Ended(Failure):
 def may_pass(failure: Failure) -> bool:
     """Whether the server or the sandbox is away, rather than refusing."""
     if isinstance(failure, _Ended):
-        return failure.code == "unavailable"
-    if isinstance(failure, Refused):  # A command that has closed its input is a 503 too.
-        return failure.status in (502, 503) and failure.said != "Broken pipe"
+        return failure.code == "unavailable" and str(failure) != _INPUT_CLOSED
+    if isinstance(failure, Refused):
+        return failure.status in (502, 503) and failure.said != _INPUT_CLOSED
     return isinstance(failure, Unreachable)
+
+
+def _once_reachable(request: Callable[[], None]) -> None:
+    """Waits for a server that is away, but never repeats what may have arrived."""
+    give_up_at = time.monotonic() + RECONNECT_SECONDS_MAX
+    while True:
+        try:
+            return request()
+        except NotSent:
+            if time.monotonic() > give_up_at:
+                raise
+        time.sleep(RETRY_SECONDS)
+
+
+def _streamed(
+    envd: Api, method: str, body: bytes | Iterator[bytes], headers: dict[str, str], *, patient: bool = False
+) -> Generator[Json, None, None]:
+    def take(size: int) -> bytes:
+        if len(data := envd.read(reply, size)) < size:
+            raise Unreachable(f"the reply from {envd.credentials.url} was cut short")
+        return data
+
+    headers = headers | {"Content-Type": "application/connect+json"}
+    with envd.open("POST", f"/process.Process/{method}", body, None, headers, patient=patient) as reply:
+        while True:
+            flags, size = _FRAME.unpack(take(_FRAME.size))
+            message = json.loads(take(size))
+            if "error" in message:
+                raise _Ended(message["error"])
+            if flags & _END_OF_STREAM:
+                envd.read(reply)  # To its end, so that the connection can be used again.
+                return
+            yield message
+
+
+def _framed(message: bytes) -> bytes:
+    return _FRAME.pack(0, len(message)) + message
 
 
 def _pty(terminal: tuple[int, int]) -> Json:

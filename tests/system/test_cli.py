@@ -134,6 +134,12 @@ def test_exec_passes_on_bytes_and_the_exit_status(aenv, box):
     aenv.fails("exec", box, "/etc/passwd", status=126)
 
 
+def test_input_in_bulk_arrives_whole_or_is_left_unread(aenv, box):
+    data = random.Random(2).randbytes(17 << 20)  # More than one request takes.
+    assert aenv("exec", box, "cksum", input=data) == subprocess.check_output("cksum", input=data).decode().strip()
+    assert aenv("exec", box, "sh", "-c", "exec <&-; sleep 2; echo lived", input=data[: 1 << 20]) == "lived"
+
+
 def test_a_command_ends_when_we_are_interrupted_or_unread(aenv, box):
     with aenv.terminal("exec", box, "sh", "-c", "echo up; exec sleep 987") as terminal:
         terminal.expect("up")

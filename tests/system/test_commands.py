@@ -96,6 +96,14 @@ def test_streamed_input_is_acted_on_while_its_request_is_open(envd):
         assert list(messages([reply.content])) == [{}, {"trailer": {}}]
 
 
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_streamed_input_that_nothing_takes_is_an_error(envd, size):
+    data = frame({"data": {"input": {"stdin": base64.b64encode(bytes(size)).decode()}}})
+    body = frame({"start": {"process": {"tag": "absent"}}}) + data
+    reply = envd.http.post("/process.Process/StreamInput", content=body, headers=envd.headers | STREAMING)
+    assert [each["trailer"]["error"]["code"] for each in messages([reply.content])] == ["not_found"]
+
+
 def test_a_terminal_takes_input_and_a_new_size(sandbox):
     terminal = sandbox.pty.create(PtySize(rows=24, cols=80))
     sandbox.pty.resize(terminal.pid, PtySize(rows=30, cols=111))

@@ -61,11 +61,10 @@ def _busybox(guest: Guest, command: list[str], chunks: Iterable[bytes] = ()) -> 
     with closing(Process(guest, [BUSYBOX, *command], stdin=bool(chunks))) as process:
         if chunks:
             try:
-                for chunk in chunks:
-                    process.send(chunk)
+                process.send_all(iter(chunks))
                 process.close_input()
-            except Refused as refusal:
-                if may_pass(refusal):  # Otherwise it has ended, and says why.
+            except Failure as failure:
+                if may_pass(failure):  # Otherwise it has ended, and says why.
                     raise
         said = b""
         for _, data in process.output():

@@ -18,6 +18,8 @@ from agentenv.http.traffic.guest import Window, chunks
 from agentenv.http.traffic.rpc import Call, Method
 from agentenv.http.traffic.tasks import map_in_turns
 
+BULK_BYTES = 16 * 1024  # Less input is probably typed, so its failure must show without more having to follow.
+
 _SIGNALS: dict[str | int, int] = {
     name: int(number) for number in (signal.SIGKILL, signal.SIGTERM) for name in (f"SIGNAL_{number.name}", number)
 }
@@ -134,32 +136,34 @@ def _describe(process: tuple[int, wire.Command]) -> object:
 
 
 async def _send_input(call: Call) -> object:
-    request = await call.request(InputRequest)
-    await _feed(call, request.selected, request.input)
+    request, window = await call.request(InputRequest), Window(call.guest.channel)
+    await _feed(call, window, request.selected, request.input)
+    await window.drain()
     return {}
 
 
 async def _stream_input(call: Call) -> None:
-    process = None
+    process, window = None, Window(call.guest.channel)
     while request := await call.next_request(StreamInputRequest):
         if request.start:
             process = request.start.selected
         elif request.data:
             if process is None:
                 raise Invalid("input came before the start message that names its process")
-            await _feed(call, process, request.data.input)
+            await _feed(call, window, process, request.data.input)
+    await window.drain()
     await call.finish(connect.frame({}))
 
 
-async def _feed(call: Call, process: int | str, given: Input) -> None:
+async def _feed(call: Call, window: Window, process: int | str, given: Input) -> None:
     data = given.stdin if given.pty is None else given.pty
     if data is None:
         raise Invalid("the input has neither stdin nor pty")
-    channel = call.guest.channel
-    window = Window(channel)
     for chunk in chunks(data) or [b""]:  # Even no input fails for a process that takes none.
-        await window.add(channel.ask(wire.Input(process, chunk, given.pty is not None), wire.Done), len(chunk))
-    await window.drain()
+        taken = call.guest.channel.ask(wire.Input(process, chunk, given.pty is not None), wire.Done)
+        await window.add(taken, len(chunk))
+    if len(data) < BULK_BYTES:
+        await window.drain()
 
 
 async def _close_stdin(call: Call) -> object:
