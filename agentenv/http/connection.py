@@ -17,6 +17,7 @@ from hypercorn.trio.worker_context import TrioSingleTask, WorkerContext
 from agentenv.http.visits import App
 
 RECEIVE_BYTES = 256 * 1024  # hypercorn holds up to ten such pieces of a body that its handler has not yet read.
+QUICK_SENDS_MAX = 8  # For each read. A longer answer takes turns with other connections.
 
 
 class Connection(TCPServer):
@@ -26,10 +27,13 @@ class Connection(TCPServer):
         super().__init__(ASGIWrapper(app), _SETTINGS, WorkerContext(None), {}, stream)
         self.idle_task = _IdleTimer(idle_seconds)
         self._plain = stream.socket if isinstance(stream, trio.SocketStream) else None
+        self._quick_sends = 0
 
     async def protocol_send(self, event: Event) -> None:
         """What the socket has room for goes at once. hypercorn would take two turns for each part of a response."""
-        if isinstance(event, RawData) and self._plain and not self.send_lock.locked():
+        may_be_quick = self._quick_sends < QUICK_SENDS_MAX and not self.send_lock.locked()
+        if isinstance(event, RawData) and self._plain and may_be_quick:
+            self._quick_sends += 1
             await trio.lowlevel.checkpoint_if_cancelled()  # Now, and not between the start of the data and the rest.
             sent = 0
             with suppress(OSError):  # hypercorn meets it again, and deals with it.
@@ -42,6 +46,7 @@ class Connection(TCPServer):
     async def _read_data(self) -> None:
         with self.idle_task.scope, suppress(trio.ClosedResourceError, trio.BrokenResourceError):
             while data := await self.stream.receive_some(RECEIVE_BYTES):
+                self._quick_sends = 0
                 await self.protocol.handle(RawData(bytes(data)))
             await self.protocol.handle(RawData(b""))
         await self.protocol.handle(Closed())

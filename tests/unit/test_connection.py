@@ -4,7 +4,7 @@ import os
 
 import trio
 
-from agentenv.http.connection import Connection
+from agentenv.http.connection import QUICK_SENDS_MAX, Connection
 
 IDLE_SECONDS = 100
 REQUEST = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
@@ -58,3 +58,22 @@ async def test_a_write_that_is_cancelled_half_way_still_arrives_whole_and_in_ord
         await client.send_all(REQUEST)
         await trio.sleep(2)
         assert (await until_closed(client)).partition(b"\r\n\r\n")[2] == large + b"end"
+
+
+async def test_a_long_answer_lets_other_tasks_run(nursery, autojump_clock):
+    sent, sent_by_then = [], []
+
+    async def neighbour():
+        sent_by_then.append(len(sent))
+
+    async def chatty(scope, receive, send):
+        await start(send, 50)
+        nursery.start_soon(neighbour)
+        for _ in range(50):
+            sent.append(await send({"type": "http.response.body", "body": b"x", "more_body": True}))
+        await send({"type": "http.response.body"})
+
+    async with connect(nursery, chatty) as client:
+        await client.send_all(REQUEST)
+        assert (await until_closed(client)).endswith(b"x" * 50)
+    assert sent_by_then[0] <= QUICK_SENDS_MAX
