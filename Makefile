@@ -3,7 +3,8 @@ PYTHON ?= python3
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
 BIN := .venv/bin
 PACKAGES := debian-archive-keyring e2fsprogs iproute2 mmdebstrap nftables python3-venv util-linux zstd
-TEST_PACKAGES := chromium fonts-dejavu-core patchelf shellcheck skopeo systemd umoci $(if $(shell command -v npm),,npm)
+BENCH_PACKAGES := patchelf skopeo umoci
+TEST_PACKAGES := $(BENCH_PACKAGES) chromium fonts-dejavu-core shellcheck systemd $(if $(shell command -v npm),,npm)
 
 .PHONY: setup setup-tests demo serve dist test test-unit test-cluster test-lab chaos bench bench-full lint types fmt lock
 
@@ -45,11 +46,13 @@ test-cluster: setup-tests
 test-lab: setup-tests
 	$(SUDO) $(BIN)/python -m tests.lab --suite $(or $(SUITE),core)
 
-bench: setup-tests
+# SUITES names some, or is "long" for those that only bench-full runs.
+bench: setup
+	@$(call install,$(BENCH_PACKAGES))
 	$(SUDO) $(BIN)/python -m benches $(SUITES)
 
-bench-full: setup-tests
-	$(SUDO) $(BIN)/python -m benches --full $(SUITES)
+bench-full: SUITES = quick long
+bench-full: bench
 
 chaos: setup-tests
 	$(SUDO) $(BIN)/python -m tests.downloads

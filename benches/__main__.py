@@ -1,10 +1,8 @@
-"""Run the benchmarks in a network namespace with no way out. Print tables, and write the same as JSON and as a plot."""
+"""Run the benchmarks, each in a network namespace with no way out. Print Markdown, and keep it with JSON and a plot."""
 
 import argparse
 import json
-import os
-import platform
-import re
+import signal
 import sys
 import time
 import traceback
@@ -13,72 +11,95 @@ from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 
-from benches import blocks, gvisor, plot
-from tests.downloads import download_all
-from tests.prepared import ROOT
+from benches import host, plot, report
+from tests import prepared
 from tests.running_server import enter_closed_network
 
-# Each is a module here, with `measure(rounds)`.
-QUICK = ["main", "episodes", "api", "cli", "traffic", "network", "builds", "blocks", "repository", "cluster"]
-LONG = ["snapshots", "density", "trajectories", "images", "watching"]
-IN_THE_LAB = ["transports"]
-QUICK_ROUNDS, FULL_ROUNDS = 5, 20
+# Each suite with its rounds. It is a module here with `measure(rounds)`, and `download()` if it needs the network.
+QUICK = {"main": 6, "features": 3, "snapshots": 6, "blocks": 3, "api": 1, "episodes": 1}
+LONG = {
+    "second_snapshot": 3,
+    "traffic": 3,
+    "network": 5,
+    "builds": 3,
+    "images": 1,
+    "trajectories": 8,
+    "one_file": 10,
+    "cluster": 20,
+    "repository": 5,
+    "pauses": 1,
+    "density": 1,
+}
+ROUNDS = QUICK | LONG | {"transports": 3}  # That one needs ublk.
+GROUPS = {"quick": QUICK, "long": LONG}
+SUITE_SECONDS_MAX = 900
+CLEAN_UP_SECONDS_MAX = 120
 
 
-def table(heading, rows):
-    rows = [heading, ["---"] * len(heading), *([str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print(*("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows), "", sep="\n", flush=True)
-
-
-def show(name, result):
-    accelerator = f", on {result['accelerator']}" if "accelerator" in result else ""
-    print(f"## {name} ({result['seconds']} s{accelerator})\n")
-    if times := result.get("times"):
-        table(["Case", "Median, ms", "p95, ms", "Rounds"], [[case, *each.values()] for case, each in times.items()])
-    if targets := result.get("targets"):
-        table(["Case", "Kind", "Ours", "Bound", "Rule", "Met"], [each.values() for each in targets])
-    if figures := result.get("figures"):
-        table(["Figure", "Value"], [(name, round(value, 2)) for name, value in figures.items()])
+def give_up(*_):
+    raise TimeoutError(f"the suite took over {SUITE_SECONDS_MAX} s")
 
 
 def measure(suite, rounds):
-    return import_module(f"benches.{'main_job' if suite == 'main' else suite}").measure(rounds)
+    module = import_module(f"benches.{'main_job' if suite == 'main' else suite}")
+    if hasattr(module, "download"):
+        module.download()
+    enter_closed_network()
+    signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, SUITE_SECONDS_MAX, CLEAN_UP_SECONDS_MAX)
+    return module.measure(rounds)
+
+
+def run(suite, rounds):
+    """In a process of its own, so that none inherits another's state or its failure."""
+    began = time.monotonic()
+    try:
+        with ProcessPoolExecutor(1, get_context("fork")) as process:
+            result = process.submit(measure, suite, rounds).result()
+    except Exception as error:
+        traceback.print_exc()
+        result = {"failures": [report.failure(error)]}
+    return result | {"seconds": round(time.monotonic() - began)}
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m benches", description=__doc__)
+    groups = "; ".join(f"`{name}` is {', '.join(suites)}" for name, suites in GROUPS.items())
+    parser.add_argument("suites", nargs="*", default=["quick"], metavar="SUITE", help=f"by default `quick`. {groups}")
+    parser.add_argument("--rounds", type=int, help="in place of each suite's own number")
+    results = prepared.ROOT / "benches/results" / time.strftime("%Y%m%d-%H%M%S")
+    parser.add_argument("--output", type=Path, default=results, help="a directory; by default one in benches/results")
+    arguments = parser.parse_args()
+    arguments.suites = [suite for name in arguments.suites for suite in GROUPS.get(name, [name])]
+    if unknown := set(arguments.suites) - set(ROUNDS):
+        parser.error(f"there is no suite {', '.join(unknown)}")
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return arguments
 
 
 def main():
-    suites = QUICK + LONG + IN_THE_LAB
-    parser = argparse.ArgumentParser(prog="python -m benches", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites)}")
-    parser.add_argument("--full", action="store_true", help=f"{FULL_ROUNDS} rounds, and by default the long suites too")
-    parser.add_argument("--rounds", type=int, help=f"by default {QUICK_ROUNDS}")
-    parser.add_argument("--json", type=Path, default=ROOT / "benches/results/latest.json")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(suites):
-        parser.error(f"there is no suite {', '.join(unknown)}")
-    for download in (download_all, gvisor.download, blocks.download):
-        download()
-    enter_closed_network()
+    def say(text):
+        print(text, end="\n\n", flush=True)
+        with (output / "report.md").open("a") as file:
+            print(text, end="\n\n", file=file)
 
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
-    host = f"{os.cpu_count()} cores of {cpu}, Linux {platform.release()}, Python {platform.python_version()}"
-    print(host, end="\n\n")
-    arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    results, failed = {"host": host}, []
-    for name in arguments.suites or QUICK + LONG * arguments.full:
-        began, rounds = time.monotonic(), arguments.rounds or (FULL_ROUNDS if arguments.full else QUICK_ROUNDS)
-        try:
-            with ProcessPoolExecutor(1, get_context("fork")) as process:  # So that none inherits another's state.
-                result = process.submit(measure, name, rounds).result()
-        except Exception:  # The other suites are still worth having.
-            traceback.print_exc()
-            failed.append(name)
-            continue
-        results[name] = result | {"seconds": round(time.monotonic() - began)}
-        show(name, results[name])
-        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
-    if "main" in results:
-        plot.draw(results, arguments.json.with_suffix(".svg"))
+    arguments = parse_arguments()
+    prepared.download()
+    output, machine, results = arguments.output, host.describe(), {}
+    output.mkdir(parents=True, exist_ok=True)
+    say(f"# Benchmarks\n\nOn {machine}.")
+    try:
+        for suite in arguments.suites:
+            results[suite] = run(suite, arguments.rounds or ROUNDS[suite])
+            (output / "results.json").write_text(json.dumps({"host": machine, "suites": results}, indent=2) + "\n")
+            say(report.section(suite, results[suite]))
+    finally:
+        say(report.shortfalls(results))
+    if medians := results.get("main", {}).get("medians"):
+        plot.draw(medians, machine, output / "main.svg")
+    failed = [suite for suite, result in results.items() if result.get("failures")]
+    print(f"That is in {output}", file=sys.stderr)
     sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 
 

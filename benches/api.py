@@ -1,4 +1,4 @@
-"""Time the control plane: calls that do not enter the guest, and listing with many paused sandboxes."""
+"""Time the control plane: calls that do not enter the guest, and listing and watching many paused sandboxes."""
 
 import http.client
 import json
@@ -10,15 +10,24 @@ from contextlib import closing
 
 import msgspec
 import psutil
+import trio
 from e2b import Sandbox
 from msgspec.structs import replace
 
+from agentenv import logs
+from agentenv.http.visits import observed
 from agentenv.model import new_id
+from benches.targets import at_most, under
+from benches.timing import Samples
 from tests.running_server import running_server
 
 CALLS = 300
 PAUSED = 10_000
 OVERHEAD_MS_MAX = 3
+RESTART_MS_MAX = 2000
+EMPTY_REQUESTS = 20_000
+POLLS = ("/metrics", "/overview", "/overview?search=job%3D42", "/overview?offset=900", "/sandbox-trees")
+RESTART = "a restart of the server"
 
 
 def timed(server, calls, count=CALLS):
@@ -73,7 +82,7 @@ def limits(server):
         }
 
 
-def stop_and_fill(server):
+def stop_and_fill(server, count=PAUSED):
     """Fills the server's records with copies of one paused sandbox's, and returns that sandbox."""
     original = Sandbox.create()
     original.pause()
@@ -84,20 +93,24 @@ def stop_and_fill(server):
             record,
             id=new_id(),
             vm=None,
-            started_at=record.started_at - number * 7919 % PAUSED,  # Resuming leaves records out of order.
+            started_at=record.started_at - number * 7919 % count,  # Resuming leaves records out of order.
             settings=replace(record.settings, metadata={"bench": "listing", "job": str(number % 100)}),
         )
-        for number in range(PAUSED)
+        for number in range(count)
     ]
     with closing(sqlite3.connect(server.home / "records.db")) as database, database:
         database.executemany("INSERT INTO sandboxes VALUES (?, ?)", [(c.id, msgspec.json.encode(c)) for c in copies])
     return original
 
 
-def listing(server):
-    original = stop_and_fill(server)
-    server.start()
+def with_paused(server, count):
+    """Milliseconds by case, and how many VMMs there are beside those of the pools."""
+    original, once = stop_and_fill(server, count), Samples()
+    with once.timing(RESTART):
+        server.start()
     server.wait_for_pools()
+    pooled = sum(pool["ready"] for name, pool in server.http.get("/admin/pools").json().items() if name != "slots")
+    vmms = sum("-name" in each for each in server.processes().values()) - pooled
     token = server.http.get("/v2/sandboxes").headers["X-Next-Token"]
     calls = {
         "first page of 100": ("GET", "/v2/sandboxes", None),
@@ -106,24 +119,53 @@ def listing(server):
         "the running ones": ("GET", "/v2/sandboxes?state=running", None),
         "get": ("GET", f"/sandboxes/{original.sandbox_id}", None),
     }
-    figures = timed(server, calls, 50)
-    began = time.perf_counter()
-    deleted = server.http.delete("/sandboxes?metadata=bench%3Dlisting", timeout=600).json()["deleted"]
-    assert len(deleted) == PAUSED
+    figures = timed(server, calls, 50) | timed(server, {f"`GET {path}`": ("GET", path, None) for path in POLLS}, 5)
+    with once.timing("delete them all"):
+        deleted = server.http.delete("/sandboxes?metadata=bench%3Dlisting", timeout=600).json()["deleted"]
+    assert len(deleted) == count
     original.kill()
-    return figures, round(time.perf_counter() - began, 1)
+    return {case: ms for case, (ms, *_) in (figures | once).items()}, vmms
 
 
-def measure(rounds):
+async def empty_request_microseconds(wrap):
+    """Of CPU, with no socket."""
+
+    async def answer(scope, receive, send):
+        await send({"type": "http.response.start", "status": 204, "headers": []})
+
+    async def send(event):
+        pass
+
+    app, began = wrap(answer), time.thread_time()
+    for _ in range(EMPTY_REQUESTS):
+        await app({"type": "http", "method": "GET", "headers": [(b"host", b"a")] * 8}, None, send)
+    return (time.thread_time() - began) / EMPTY_REQUESTS * 1e6
+
+
+def measure(_rounds):
     with running_server() as server:
         calls, rates = overhead(server), limits(server)
-        lists, delete_seconds = listing(server)
-    rule = "the client's time included"
+        (few, _), (many, vmms) = (with_paused(server, count) for count in (PAUSED // 10, PAUSED))
+    logs.configure(logs.LogConfig(), {})
+    watched, plain = (trio.run(empty_request_microseconds, wrap) for wrap in (observed, lambda app: app))
+
     targets = [
-        {"case": name, "kind": "API", "ours": ms, "bound": OVERHEAD_MS_MAX, "rule": rule, "met": ms < OVERHEAD_MS_MAX}
-        for name, (ms, _) in calls.items()
+        under(f"{name}, ms", ms, OVERHEAD_MS_MAX, "the client's time included") for name, (ms, _) in calls.items()
     ]
-    figures = {f"{name}: server CPU, ms": cpu_ms for name, (_, cpu_ms) in calls.items()}
-    figures |= {f"{name} for a second of the server's CPU": rate for name, rate in rates.items()}
-    figures |= {f"{PAUSED} paused, {name}: median, ms": ms for name, (ms, _) in lists.items()}
-    return {"targets": targets, "figures": figures | {f"{PAUSED} paused, bulk delete, s": delete_seconds}}
+    targets += [
+        under(f"{PAUSED:,} paused: a restart, ms", many[RESTART], RESTART_MS_MAX, "2 s"),
+        at_most(f"{PAUSED:,} paused: processes", vmms, 0, "none"),
+    ]
+    tables = {
+        "Calls that do not enter the guest.": [
+            ["Call", "Median round trip, ms", "The server's CPU, ms"],
+            *([name, *each] for name, each in calls.items()),
+        ],
+        "With many paused sandboxes, in milliseconds. The last two are single runs, and the others medians.": [
+            ["Case", f"{PAUSED // 10:,}", f"{PAUSED:,}"],
+            *([case, few[case], many[case]] for case in many),
+        ],
+    }
+    figures = {f"{name} for a second of the server's CPU": rate for name, rate in rates.items()}
+    figures["a request's id and timing, µs of CPU"] = watched - plain
+    return {"tables": tables, "targets": targets, "figures": figures}

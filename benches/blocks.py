@@ -24,6 +24,8 @@ from agentenv import linux
 from agentenv.files import opened
 from agentenv.storage import cache
 from agentenv.vmm import debian
+from benches.report import number
+from benches.targets import at_least, beside
 from tests.prepared import CACHE, DEPS, building
 from tests.remote_layers import new_content, packed, running_node
 from tests.running_server import eventually
@@ -33,7 +35,6 @@ DEVICE_BYTES = 64 * MIB
 STRIPE_BYTES = 64 * KIB  # qcow2's cluster. The layers of a deep stack take turns.
 RANDOM_REQUESTS = 2048
 READERS = 4
-ROUNDS_MAX = 3
 DEPTHS = (1, 32)
 SHARED = "warm shared reads"
 CASES = {  # Bytes in a request, requests in a batch, and the least ratio to QEMU.
@@ -179,17 +180,17 @@ class Qemu:
 def make_subjects(node, content, depth):
     stripes = np.frombuffer(content, np.uint8).reshape(-1, STRIPE_BYTES)
     stack, chain, raw = [], [], node.home / "part"
-    for number in range(depth):
+    for index in range(depth):
         part = np.zeros_like(stripes)
-        part[number::depth] = stripes[number::depth]
+        part[index::depth] = stripes[index::depth]
         stack.append(node.layer_of(part.data))
         raw.write_bytes(part.data)
-        chain.append(node.home / f"{depth}-{number}.qcow2")
+        chain.append(node.home / f"{depth}-{index}.qcow2")
         debian.run(*qemu("qemu-img", "convert", "-f", "raw", "-O", "qcow2", raw, chain[-1]))
     for lower, upper in itertools.pairwise(chain):
         debian.run(*qemu("qemu-img", "rebase", "-u", "-F", "qcow2", "-b", lower, upper))
     return {
-        "ours": Ours(node, stack),
+        "AgentENV": Ours(node, stack),
         "QEMU": Qemu(chain),
         "compressed, cached": Compressed(node, stack, cached=True),
         "compressed, not cached": Compressed(node, stack, cached=False),
@@ -203,7 +204,7 @@ def measure(rounds):
         context = closing.enter_context(aio_context())
         for depth in DEPTHS:
             subjects = make_subjects(node, content, depth)
-            for _, (name, subject) in itertools.product(range(min(rounds, ROUNDS_MAX)), subjects.items()):
+            for _, (name, subject) in itertools.product(range(rounds), subjects.items()):
                 for cases in BY_DEVICE:
                     with subject.device(writable=True) as path:
                         for case in cases:
@@ -211,21 +212,19 @@ def measure(rounds):
                             samples[case, depth, name].append(run_case(path, case, context))
                 with subject.device(writable=False) as path:
                     samples[SHARED, depth, name].append(run_shared(path, content))
-    return report({key: statistics.median(values) for key, values in samples.items()})
+    return summarise({key: statistics.median(values) for key, values in samples.items()})
 
 
-def report(medians):
-    targets, figures = [], {}
-    for depth, case in itertools.product(DEPTHS, [*CASES, SHARED]):
-        label, ratio = f"{case}, {depth} deep", 2 if case == SHARED else CASES[case][2]
-        ours, bound = medians[case, depth, "ours"], medians[case, depth, "QEMU"] / ratio
-        times = {"ours": round(ours, 1), "bound": round(bound, 1)}
-        targets.append(
-            {"case": label, "kind": "target", **times, "rule": f"{ratio} x QEMU's speed", "met": ours <= bound}
-        )
-        amount, unit = DEVICE_BYTES * (READERS if case == SHARED else 1) / MIB, "MiB/s"
-        if "rand" in case:
-            amount, unit = RANDOM_REQUESTS, "IOPS"
-        times = {key[2]: ms for key, ms in medians.items() if key[:2] == (case, depth)}
-        figures |= {f"{label}, {name}, {unit}": round(amount / ms * 1000) for name, ms in times.items()}
-    return {"targets": targets, "figures": figures}
+def summarise(medians):
+    targets, rows, names = [], [], list(dict.fromkeys(name for *_, name in medians))
+    for case in (*CASES, SHARED):
+        amount, ratio = (DEVICE_BYTES * READERS / MIB, 2) if case == SHARED else (DEVICE_BYTES / MIB, CASES[case][2])
+        amount, unit = (RANDOM_REQUESTS, "IOPS") if "rand" in case else (amount, "MiB/s")
+        speeds = {key[1:]: amount / ms * 1000 for key, ms in medians.items() if key[0] == case}
+        rows.append([f"{case}, {unit}", *("; ".join(number(speeds[d, name]) for d in DEPTHS) for name in names)])
+        for depth in DEPTHS:
+            label, ours, theirs = f"{case}, {depth} deep, {unit}", speeds[depth, "AgentENV"], speeds[depth, "QEMU"]
+            targets.append(at_least(label, ours, ratio * theirs, f"{ratio} x QEMU"))
+            targets.append(beside("qemu-storage-daemon", label, ours, theirs, at_least))
+    caption = "Medians, for stacks {} and {} deep. Both systems use FUSE.".format(*DEPTHS)
+    return {"tables": {caption: [["Case", *names], *rows]}, "targets": targets}

@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+from benches.targets import at_most, under
 from benches.timing import Samples
 from tests.building import executed, on_base, write_tree
 from tests.running_server import running_server
@@ -19,7 +20,7 @@ def template(context, first, last):
     return built.run_cmd(f"echo ran last {last}")
 
 
-def measure(rounds=10):
+def measure(rounds):
     samples, reruns = Samples(), {"unchanged": 0, "last step changed": 0}
     with running_server() as server, tempfile.TemporaryDirectory() as directory:
         server.wait_for_pools()
@@ -34,9 +35,9 @@ def measure(rounds=10):
                 reruns[case] = max(reruns[case], len(ran))
             assert ran[-1] == "last b"
     times = samples.summary()
-    ours = times["rebuild, unchanged"]["median"]
-    met = ours < UNCHANGED_MS_MAX and reruns == {"unchanged": 0, "last step changed": 1}
-    rule = "and a changed last step reruns only that step"
-    target = {"case": "rebuild, unchanged", "kind": "build", "ours": ours, "bound": UNCHANGED_MS_MAX, "rule": rule}
-    figures = {f"rebuild, {case}: most steps rerun": count for case, count in reruns.items()}
-    return {"times": times, "targets": [target | {"met": met}], "figures": figures}
+    targets = [
+        under("rebuild, unchanged, ms", times["rebuild, unchanged"]["median"], UNCHANGED_MS_MAX, "1 s"),
+        at_most("rebuild, unchanged: steps rerun", reruns["unchanged"], 0, "none"),
+        at_most("rebuild, last step changed: steps rerun", reruns["last step changed"], 1, "only that one"),
+    ]
+    return {"times": times, "targets": targets}

@@ -22,20 +22,34 @@ from agentenv.cluster.trust import Trust
 from agentenv.cluster_settings import EtcdConfig
 from agentenv.model import new_id
 from agentenv.tasks import gather
+from benches.targets import at_least, under
+from tests.cluster import programs
 from tests.cluster.fleet import Part, running_fleet
 from tests.cluster.programs import free_port, running_etcd
 from tests.envd_client import Envd
+from tests.shared_repository import seeded_directory
 
 NODES = 1000
-BINDINGS_PER_ROUND = 5000  # 100,000 in a full run.
+BINDINGS_PER_ROUND = 5000  # 100,000 in the usual 20 rounds.
 BINDINGS_PER_COMMIT = 40  # Of three keys each; etcd takes 128 operations.
 CALLS_PER_ROUND = 100
 STREAMED_MIB_PER_ROUND = 25
 AT_ONCE = 8
+# By the start of a figure's name.
+BOUNDS = {
+    "gateway: median ms added": (under, 2),
+    "gateway: MB": (at_least, 300),
+    "scheduler: CPU ms for a placement": (under, 1),
+}
+
+download = programs.download
 
 
 def measure(rounds):
-    return {"figures": _gateway(rounds) | _scheduler(rounds)}
+    figures, targets = _gateway(rounds) | _scheduler(rounds), []
+    for start, (holds, bound) in BOUNDS.items():
+        targets += [holds(name, figures.pop(name), bound, "fixed") for name in list(figures) if name.startswith(start)]
+    return {"figures": figures, "targets": targets}
 
 
 def _cpu_seconds(part):
@@ -43,7 +57,7 @@ def _cpu_seconds(part):
 
 
 def _gateway(rounds):
-    with running_fleet(nodes=1, gateways=1, schedulers=1, lease_seconds=30) as fleet:
+    with seeded_directory() as store, running_fleet(1, 1, 1, lease_seconds=30, store=store) as fleet:
         (node,), (gateway,), sandbox = fleet.nodes, fleet.gateways, Sandbox.create(timeout=3600)
         envd, calls = Envd(fleet, sandbox).headers, rounds * CALLS_PER_ROUND
         with (
@@ -68,7 +82,7 @@ def _gateway(rounds):
             for name, (path, headers) in cases.items():
                 pairs = [[call(each, "GET", path, headers) for each in (direct, through)] for _ in range(calls)]
                 without, with_gateway = map(statistics.median, zip(*pairs, strict=True))
-                figures[f"gateway: median ms added to {name} (bound 2)"] = with_gateway - without
+                figures[f"gateway: median ms added to {name}"] = with_gateway - without
             figures["gateway: CPU ms for a request"] = (_cpu_seconds(gateway) - before) * 1000 / (len(cases) * calls)
 
             block, count = os.urandom(1 << 20), rounds * STREAMED_MIB_PER_ROUND
@@ -76,9 +90,7 @@ def _gateway(rounds):
             for name, method, headers, body in ("up", "POST", upload, [block] * count), ("down", "GET", envd, None):
                 before = _cpu_seconds(gateway)
                 call(through, method, "/files?path=/home/user/bulk", headers, body)
-                figures[f"gateway: MB {name} for a CPU second (bound 300)"] = (
-                    (count << 20) / 1e6 / (_cpu_seconds(gateway) - before)
-                )
+                figures[f"gateway: MB {name} for a CPU second"] = (count << 20) / 1e6 / (_cpu_seconds(gateway) - before)
         return figures
 
 
@@ -147,7 +159,7 @@ async def _drive(scheduler, trust, strategy, ids, calls):
         while len(await schedulers.ask(protocol.ListNodes())) < NODES:  # noqa: ASYNC110
             await trio.sleep(0.1)
         placements = [protocol.Schedule(f"template-{index % 500}") for index in range(calls)]
-        figures = {f"scheduler: CPU ms for a placement, {strategy} (bound 1)": await cpu_ms_each(placements)}
+        figures = {f"scheduler: CPU ms for a placement, {strategy}": await cpu_ms_each(placements)}
         if strategy == "weighted":
             binds = [protocol.Bind(new_id(), _binding(index), 512, is_new=True) for index in range(calls)]
             figures["scheduler: CPU ms for a heartbeat"] = heartbeat_ms

@@ -1,4 +1,8 @@
-"""A whole workload, as a trainer runs it: groups of episodes that share their first half, on us and on each peer."""
+"""A whole workload, as a trainer runs it: groups of episodes that share their first half, on us and on each peer.
+
+Memory counts from before a system starts, so ours includes the server and its pools. The clock starts once it is ready.
+The peers have less to do: no server stands before them, gVisor has no network, and neither syncs what it forks from.
+"""
 
 import time
 from functools import partial
@@ -9,12 +13,19 @@ from e2b import Sandbox
 
 from agentenv.tasks import gather, while_running
 from agentenv.vmm.commands import run_script
-from benches import gvisor, plain_qemu
+from benches import gvisor, host, plain_qemu
+from benches.host_memory import HELD, Peak
+from benches.report import noting
+from benches.targets import at_least, beside
 from tests.running_server import running_server
 
 GROUPS, FORKS, STEPS = 8, 8, 20
 THINKING_SECONDS = 1
 STEP = "echo step >> /dev/shm/log; wc -l < /dev/shm/log"  # So each result shows that no earlier step was lost.
+RATE, MEMORY = "episodes a minute", "peak host memory, MiB"
+STOCK_MIB = 180  # What each of stock QEMU's guests needs of the host.
+
+download = gvisor.download
 
 _THREADS = trio.CapacityLimiter(GROUPS * FORKS)
 
@@ -72,8 +83,8 @@ class Stock:
         await self._bench.end(vmm)
 
 
-async def play(system):
-    """Episodes a minute, and by how much the host's available memory fell, in MiB."""
+async def play(system, peak):
+    """Returns episodes a minute."""
 
     async def take_steps(sandbox, first):
         for step in range(first, first + STEPS // 2):
@@ -89,32 +100,47 @@ async def play(system):
         children = await system.fork(parent)
         await gather(partial(system.kill, parent), *(partial(finish, child) for child in children))
 
-    async def watch(task_status):
-        task_status.started()
-        while True:
-            available.append(psutil.virtual_memory().available)
-            await trio.sleep(0.1)
-
-    available, began = [psutil.virtual_memory().available], time.perf_counter()
-    await while_running(watch, partial(gather, *[group] * GROUPS))
-    return GROUPS * FORKS * 60 / (time.perf_counter() - began), (available[0] - min(available)) >> 20
+    began = time.perf_counter()
+    await while_running(peak.watch, partial(gather, *[group] * GROUPS))
+    return GROUPS * FORKS * 60 / (time.perf_counter() - began)
 
 
-async def play_on_stock(accelerator):
-    async with plain_qemu.open_bench(accelerator, at_once=GROUPS * (FORKS + 1)) as bench:
-        *_, saved = await plain_qemu.make_bases(bench)
-        return await play(Stock(bench, saved))
-
-
-def measure(rounds):
+def on_ours(peak):
     with running_server() as server:
-        with Sandbox.create() as first:
-            accelerator = server.record(first).snapshot.accelerator
         server.wait_for_pools()
-        results = {"AgentENV": trio.run(play, Ours())}
+        return trio.run(play, Ours(), peak)
+
+
+def on_gvisor(peak):
     with gvisor.open_runsc() as runsc:
-        results["gVisor"] = trio.run(play, Gvisor(runsc))
-    results["stock QEMU"] = trio.run(play_on_stock, accelerator)
-    figures = {f"{name}: episodes a minute": rate for name, (rate, _) in results.items()}
-    figures |= {f"{name}: peak host memory, MiB": mib for name, (_, mib) in results.items()}
-    return {"accelerator": accelerator, "figures": figures}
+        return trio.run(play, Gvisor(runsc), peak)
+
+
+def on_stock(peak):
+    async def with_bench(accelerator):
+        async with plain_qemu.open_bench(accelerator, at_once=at_once) as bench:
+            *_, saved = await plain_qemu.make_bases(bench)
+            return await play(Stock(bench, saved), peak)
+
+    at_once = GROUPS * (FORKS + 1)
+    if psutil.virtual_memory().available >> 20 < at_once * STOCK_MIB:
+        raise MemoryError(f"it needs {at_once * STOCK_MIB:,} MiB of available memory")
+    return trio.run(with_bench, host.accelerator())
+
+
+def measure(_rounds):
+    results, failures, targets = {}, [], []
+    for name, system in {"AgentENV": on_ours, "gVisor": on_gvisor, "stock QEMU": on_stock}.items():
+        with noting(failures, name):
+            results[name] = system(peak := Peak()), peak
+    if "AgentENV" in results:
+        (_, (our_rate, our_peak)), *peers = results.items()
+        for peer, (rate, peak) in peers:
+            targets.append(beside(peer, RATE, our_rate, rate, at_least))
+            targets.append(beside(peer, MEMORY, our_peak.mib, peak.mib))
+    labels = ["", RATE, MEMORY, *(f"of which {kind}" for kind in HELD), "mapped files and shared memory then, MiB"]
+    columns = [
+        [name, rate, peak.mib, *peak.kinds_mib.values(), peak.mapped_mib] for name, (rate, peak) in results.items()
+    ]
+    caption = f"One run of {GROUPS * FORKS} episodes of {STEPS} steps. The peak leaves out the page cache."
+    return {"tables": {caption: list(zip(labels, *columns, strict=True))}, "targets": targets, "failures": failures}

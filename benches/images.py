@@ -10,12 +10,15 @@ from pathlib import Path
 import trio
 
 from agentenv.vmm.debian import run
+from benches.targets import at_most, beside
 from tests.images_alone import images_alone
 from tests.prepared import CACHE
 from tests.registry import TAG, derived, member, running_registry
+from tests.registry import download as download
 
 FILES_PER_DIRECTORY = 50
 LOWER_LAYERS = 4
+FIRST, SECOND = "pull and convert an image", "a second with one more layer"
 
 
 def write_layer(path: Path, size_bytes: int, files: int) -> Path:
@@ -39,8 +42,8 @@ async def time_pulls(home: Path, references: dict[str, str]) -> dict[str, float]
         for name, reference in references.items():
             began = time.perf_counter()
             await alone.disk(reference)
-            figures[f"{name}_seconds"] = time.perf_counter() - began
-            figures[f"{name}_layers_converted"] = alone.outcomes.count("converted")
+            figures[f"{name}, s"] = time.perf_counter() - began
+            figures[f"{name}: layers converted so far"] = alone.outcomes.count("converted")
     return figures
 
 
@@ -51,9 +54,9 @@ def measure(_rounds, size_mib=1024, files=100_000):
         lower = [write_layer(scratch / f"lower-{number}.tar", *share) for number in range(LOWER_LAYERS)]
         first = derived(None, scratch / "first", lower)
         own = write_layer(scratch / "own.tar", (size_mib << 20) // 100, max(1, files // 100))
-        references = {"first_image": registry.push(first, "first")}
-        references["second_image"] = registry.push(derived(first, scratch / "second", [own]), "second")
-        references["cached_image"] = references["second_image"]
+        references = {FIRST: registry.push(first, "first")}
+        references[SECOND] = registry.push(derived(first, scratch / "second", [own]), "second")
+        references["the second again"] = references[SECOND]
         for layer in lower:
             layer.unlink()
         run("sync", "--file-system", scratch)
@@ -62,5 +65,6 @@ def measure(_rounds, size_mib=1024, files=100_000):
         began = time.perf_counter()
         run("umoci", "unpack", "--image", f"{first}:{TAG}", scratch / "bundle")
         umoci_seconds = time.perf_counter() - began
-    ratio = figures["first_image_seconds"] / umoci_seconds
-    return {"figures": figures | {"umoci_seconds": umoci_seconds, "ratio_to_umoci": ratio}}
+    case, ours = f"{FIRST} of {size_mib:,} MiB in {files:,} files, s", figures[f"{FIRST}, s"]
+    targets = [at_most(case, ours, 2 * umoci_seconds, "2 x umoci"), beside("umoci", case, ours, umoci_seconds)]
+    return {"figures": figures | {"`umoci unpack` of the first, s": umoci_seconds}, "targets": targets}

@@ -7,7 +7,9 @@ from pathlib import Path
 import trio
 from e2b import Sandbox
 
-from benches import gvisor, plain_qemu
+from benches import gvisor, host, plain_qemu
+from benches.report import number
+from benches.targets import at_most, beside
 from benches.timing import Samples
 from benches.workload import COMMAND, FORKS, HELD_MIB, HOLD_MEMORY, RESULT, TOUCH_MEMORY
 from tests.running_server import eventually, running_server
@@ -18,6 +20,20 @@ pool = { network.enabled = false, vmm.enabled = false, warm.enabled = false }
 """
 FORK = f"fork {FORKS} of {HELD_MIB} MiB"
 
+PEERS = {"gvisor": "gVisor", "stock": "stock QEMU"}
+REFERENCES = {"bare": "bare method"} | PEERS
+# Our case, and what each reference calls the nearest that it has.
+CASES = {
+    "create until result, warm pool": ("later command", "create until result", "restore until result"),
+    "create until result, nothing pooled": ("restore until result", "create until result", "restore until result"),
+    "create until running, nothing pooled": ("restore until running", None, "restore until running"),
+    "durable pause": ("durable pause",) * 3,
+    "resume until result, still frozen": ("later command", "resume until result", "restore until result"),
+    "resume until result, from disk": ("restore until result", "resume until result", "restore until result"),
+    f"{FORK} until all run": (f"{FORK} until all run",) * 3,
+    f"{FORK} until all have a result": (f"{FORK} until all have a result",) * 3,
+    "later command": ("later command",) * 3,
+}
 # Our case, then each bound: its kind, a factor, the reference's case, and milliseconds on top.
 TARGETS = [
     ("create until result, warm pool", "must", 1, "bare: later command", 40),
@@ -37,6 +53,8 @@ TARGETS = [
     ("later command", "goal", 0.5, "gvisor: later command", 0),
 ]
 
+download = gvisor.download
+
 
 def command(sandbox):
     assert sandbox.commands.run(COMMAND).stdout == RESULT
@@ -45,9 +63,8 @@ def command(sandbox):
 def with_pools(server, samples, rounds):
     for _ in range(rounds):
         server.wait_for_pools()
-        with samples.timing("create until result, warm pool") as lap:
+        with samples.timing("create until result, warm pool"):
             sandbox = Sandbox.create()
-            lap("create until running, warm pool")
             command(sandbox)
         server.wait_for_pools()
         command(sandbox)
@@ -68,10 +85,8 @@ def with_nothing_ready(server, samples, rounds):
             command(sandbox)
         sandbox.pause()
         eventually(lambda: not server.record(sandbox).vm)  # noqa: B023
-        with samples.timing("resume until result, from disk") as lap:
-            sandbox.connect()
-            lap("resume until running, from disk")
-            command(sandbox)
+        with samples.timing("resume until result, from disk"):
+            command(sandbox.connect())
         sandbox.kill()
 
 
@@ -103,22 +118,30 @@ def guest_memory_mib(pid):
 
 
 def measure(rounds):
-    samples = Samples()
+    samples, fork_rounds = Samples(), (rounds + 1) // 2
     with running_server() as server:
-        with Sandbox.create() as first:
-            accelerator = server.record(first).snapshot.accelerator
         with_pools(server, samples, rounds)
-        figures = forks(server, samples, rounds)
+        figures = forks(server, samples, fork_rounds)
     with running_server(NOTHING_READY) as server:
         with_nothing_ready(server, samples, rounds)
-    trio.run(plain_qemu.measure, samples, rounds, accelerator)
+    trio.run(plain_qemu.measure, samples, rounds, fork_rounds, host.accelerator())
     gvisor.measure(samples, rounds)
+    return summarise(samples.summary()) | {"figures": figures}
 
-    times = samples.summary()
-    targets = []
+
+def summarise(times):
+    targets, rows, medians = [], [], {}
     for case, kind, factor, reference, extra in TARGETS:
-        bound = round(factor * times[reference]["median"] + extra, 1)
         rule = f"{reference} + {extra} ms" if extra else f"{factor} x {reference}"
-        ours = times[case]["median"]
-        targets.append({"case": case, "kind": kind, "ours": ours, "bound": bound, "rule": rule, "met": ours <= bound})
-    return {"accelerator": accelerator, "times": times, "targets": targets, "figures": figures}
+        bound = factor * times[reference]["median"] + extra
+        targets.append(at_most(f"{case}, ms", times[case]["median"], bound, rule, kind))
+    for case, nearest in CASES.items():
+        keys = {name: f"{key}: {theirs}" for (key, name), theirs in zip(REFERENCES.items(), nearest, strict=True)}
+        row = {name: times.get(key) for name, key in ({"AgentENV": case} | keys).items()}
+        cells = [f"{number(each['median'])} ({number(each['p95'])})" if each else "" for each in row.values()]
+        rows.append([case, *cells, times[case]["rounds"]])
+        ms = medians[case] = {name: each["median"] for name, each in row.items() if each}
+        targets += [beside(peer, f"{case}, ms", ms["AgentENV"], ms[peer]) for peer in PEERS.values() if peer in ms]
+    caption = "Medians in milliseconds, with the 95th percentile in brackets. A reference shows its nearest case."
+    table = [["Case", "AgentENV", *REFERENCES.values(), "Rounds"], *rows]
+    return {"tables": {caption: table}, "targets": targets, "medians": medians}

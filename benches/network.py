@@ -25,6 +25,7 @@ from agentenv.net.slot import (
     inside,
     new_namespace,
 )
+from benches.targets import at_least, under
 from tests.internet import GOOD, Internet, configure_guest_link, ip, open_internet
 from tests.running_server import Server, running_server
 
@@ -56,7 +57,15 @@ def measure(rounds):
         figures |= burst(server, SLOTS)
     with tempfile.TemporaryDirectory() as directory:
         figures |= trio.run(throughput, Path(directory))
-    return {"figures": figures}
+    filtered, plain = (figures[f"throughput, {case}, MB/s"] for case in ("1000 address rules", "NAT only"))
+    targets = [at_least("throughput with 1000 address rules, MB/s", filtered, 0.9 * plain, "0.9 x NAT only")]
+    for case in ("create with {} rules, ms", "update to {} rules, ms"):
+        none, few, many = (case.format(rules) for rules in (0, 20, 1000))
+        targets += [
+            under(few, figures[few], figures[none] + 10, "no rules + 10 ms"),
+            under(many, figures[many], 1000, "1 s"),
+        ]
+    return {"figures": figures, "targets": targets}
 
 
 def rules_json(rules: int) -> dict[str, object]:

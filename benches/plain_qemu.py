@@ -158,12 +158,12 @@ async def make_bases(bench):
     return base, state, saved
 
 
-async def measure(samples, rounds, accelerator):
+async def measure(samples, rounds, fork_rounds, accelerator):
     async with open_bench(accelerator) as bench:
         base, state, saved = await make_bases(bench)
         for _ in range(rounds):
             await _one_sandbox(bench, samples, base, state, saved)
-        await _forks(bench, samples, rounds, base, state, saved)
+        await _forks(bench, samples, fork_rounds, base, state, saved)
 
 
 async def _one_sandbox(bench, samples, base, state, saved):

@@ -1,20 +1,14 @@
-"""The original AgentENV's snapshot cases under their own names, and a second snapshot of a large guest."""
+"""The original AgentENV's snapshot cases under their own names, with nothing pooled or frozen."""
 
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
-import trio
 from e2b import Sandbox, Template
 
-from agentenv import files
-from agentenv.model import Machine
-from agentenv.vmm.commands import run_script
-from benches import plain_qemu
 from benches.main_job import NOTHING_READY
 from benches.repository import stop_ms
-from benches.timing import Samples, at_most
+from benches.timing import Samples
 from tests.building import on_base
 from tests.prepared import ROOT
 from tests.running_server import running_server
@@ -31,20 +25,6 @@ CREATIONS = {
         "sudo mount -o remount,size=1100m /dev/shm; head -c 1G /dev/zero > /dev/shm/big",
     ),
 }
-# Pages that all differ, and a hundredth of them changed, far apart.
-FILL = """sudo mount -o remount,size=1100m /dev/shm; python3 -c '
-import os
-with open("/dev/shm/big", "wb") as file:
-    block = os.urandom(1 << 20)
-    for _ in range(1024):
-        file.write(block)'"""
-CHANGE = """python3 -c '
-import mmap, os
-with open("/dev/shm/big", "r+b") as file, mmap.mmap(file.fileno(), 0) as big:
-    mark = os.urandom(8)
-    for at in range(0, len(big), 100 * 4096):
-        big[at : at + 8] = mark'"""
-SECOND = "second snapshot of 1 GiB, 1% changed, until durable"
 
 
 def started(mib, script):
@@ -88,45 +68,16 @@ def resumes(server, samples, rounds):
     server.kill_sandboxes()
 
 
-def second_snapshots(server, samples, rounds):
-    sizes = []
-    with started(LARGE_MIB, FILL) as sandbox:
-        sandbox.create_snapshot(request_timeout=600)
-        for _ in range(rounds):
-            sandbox.commands.run(CHANGE, timeout=900)
-            with samples.timing(SECOND):
-                sandbox.create_snapshot(request_timeout=600)
-            snapshot = server.record(sandbox).snapshot
-            sizes.append((server.home / "layers" / snapshot.memory[-1]).stat().st_blocks / 2048)
-    return snapshot.accelerator, statistics.median(sizes)
-
-
-async def stock_second_snapshots(samples, rounds, accelerator):
-    async with plain_qemu.open_bench(accelerator, Machine(1, LARGE_MIB, 8192), 1) as bench:
-        vmm = await bench.boot()
-        await run_script(vmm.channel, FILL)
-        for _ in range(rounds):
-            await run_script(vmm.channel, CHANGE)
-            with samples.timing(f"stock: {SECOND}"):
-                target = await bench.stock_save(vmm)
-                await vmm.run()
-                files.sync(target)
-            target.unlink()
+def build(mib):
+    Template.build(on_base(ROOT), f"bench-{mib}", cpu_count=1, memory_mb=mib)
 
 
 def measure(rounds):
-    samples, large_rounds = Samples(), min(rounds, LARGE_ROUNDS_MAX)
+    samples = Samples()
     with running_server(NOTHING_READY) as server:
         for mib in (128, LARGE_MIB):
-            Template.build(on_base(ROOT), f"bench-{mib}", cpu_count=1, memory_mb=mib)
+            build(mib)
         resumes(server, samples, rounds)
         creations(server, samples, rounds)
-        accelerator, layer_mib = second_snapshots(server, samples, large_rounds)
-    trio.run(partial(stock_second_snapshots, samples, large_rounds, accelerator))
-    times = samples.summary()
-    targets = [
-        at_most(f"{SECOND}, ms", times[SECOND]["median"], times[f"stock: {SECOND}"]["median"] / 4, "0.25 x stock"),
-        at_most("its layer, MiB", layer_mib, 2 * 1024 / 100, "twice the 1%, since the command writes too"),
-    ]
     figures = {"concurrent_resume: mean, ms": statistics.mean(samples["concurrent_resume"])}
-    return {"accelerator": accelerator, "times": times, "targets": targets, "figures": figures}
+    return {"times": samples.summary(), "figures": figures}

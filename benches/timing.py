@@ -6,19 +6,22 @@ import time
 from collections import defaultdict
 from contextlib import contextmanager
 
+from benches.targets import at_most as at_most
+
 SETTLE_SECONDS = 0.15  # Before each sample, so that it does not pay for the clean-up after the last.
 
 
 class Samples(defaultdict):
     """Milliseconds by the name of what was timed."""
 
-    def __init__(self):
+    def __init__(self, settle_seconds=SETTLE_SECONDS):
         super().__init__(list)
+        self._settle_seconds = settle_seconds
 
     @contextmanager
     def timing(self, name):
         """Gives a function that also records the time so far, under another name."""
-        time.sleep(SETTLE_SECONDS)
+        time.sleep(self._settle_seconds)
         began = time.perf_counter()
 
         def lap(name):
@@ -36,15 +39,3 @@ class Samples(defaultdict):
             }
             for name, values in self.items()
         }
-
-
-def at_most(case, ours, bound, rule, kind="must"):
-    """A row of a suite's targets."""
-    return {
-        "case": case,
-        "kind": kind,
-        "ours": round(ours, 2),
-        "bound": round(bound, 2),
-        "rule": rule,
-        "met": ours <= bound,
-    }

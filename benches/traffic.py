@@ -15,12 +15,13 @@ import anyio.from_thread
 from e2b import Sandbox
 
 from agentenv.guest import wire
+from benches import host
+from benches.targets import at_least, under
 from tests.bare_vm import bare_vm
 from tests.envd_client import STREAMING, Envd, bash, frame
 from tests.running_server import running_server
 
 COMMANDS = 200
-ROUNDS = 3
 BULK_MIB = 256
 STREAMS = 500
 MIB = os.urandom(1 << 20)
@@ -94,24 +95,25 @@ def medians(rounds, *jobs):
     return map(statistics.median, zip(*([seconds(job) for job in jobs] for _ in range(rounds)), strict=True))
 
 
-def latency(client, raw, **_):
-    ours, theirs = medians(COMMANDS, partial(client.run, "true"), partial(raw, raw_run, "true"))
-    return {"command, ms": ours * 1000, "command on the raw channel, ms": theirs * 1000}
+def latency(client, raw):
+    times = medians(COMMANDS, partial(client.run, "true"), partial(raw, raw_run, "true"))
+    return [each * 1000 for each in times]
 
 
-def bulk(client, raw, **_):
-    figures = {}
+def bulk(client, raw, rounds):
+    """MiB/s through the server and on the raw channel, by case."""
+    speeds = {}
     for name, jobs in {
         "upload": (lambda: client.upload([MIB] * BULK_MIB), partial(raw, raw_upload)),
         "download": (client.download, partial(raw, raw_download)),
         "stdout": (partial(client.run, f"cat {FILE}"), partial(raw, raw_run, f"cat {FILE}", 3)),
     }.items():
-        ours, theirs = medians(ROUNDS, *jobs)
-        figures |= {f"{name}, MiB/s": BULK_MIB / ours, f"{name} on the raw channel, MiB/s": BULK_MIB / theirs}
-    return figures
+        speeds[f"{name} of {BULK_MIB} MiB, MiB/s"] = [BULK_MIB / each for each in medians(rounds, *jobs)]
+    return speeds
 
 
-def neighbour(server, client, **_):
+def neighbour(server, client):
+    """A command's milliseconds alone, and while another sandbox is busy."""
     command = partial(client.run, "true")
     with Sandbox.create(timeout=600) as busy, ExitStack() as stack:
         (alone,) = medians(COMMANDS, command)
@@ -127,11 +129,10 @@ def neighbour(server, client, **_):
         times = []
         while uploading.is_alive():
             times.append(seconds(command))
-    beside = f"command beside {STREAMS} streams and an upload, ms"
-    return {"command alone, ms": alone * 1000, beside: statistics.median(times) * 1000}
+    return alone * 1000, statistics.median(times) * 1000
 
 
-def memory(server, client, **_):
+def memory(server, client):
     def peak_mib():
         status = Path(f"/proc/{server.process.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) / 1024
@@ -144,16 +145,25 @@ def memory(server, client, **_):
     return {"growth of the server's memory over 1 GiB up, down and up from gzip, MiB": peak_mib() - before}
 
 
-def measure(_rounds):
-    figures = {}
+def measure(rounds):
+    def raw(job, *arguments):
+        return portal.call(job, vm.channel, *arguments)
+
     with (
         running_server() as server,
         Sandbox.create(timeout=3600) as sandbox,
         anyio.from_thread.start_blocking_portal("trio") as portal,
-        portal.wrap_async_context_manager(bare_vm()) as vm,
+        portal.wrap_async_context_manager(bare_vm(accelerator=host.accelerator())) as vm,
     ):
         server.wait_for_pools()
         client = Client(server, sandbox)
-        for part in (memory, latency, bulk, neighbour):  # Memory first: a grown heap would hide growth.
-            figures |= part(server=server, client=client, raw=lambda job, *rest: portal.call(job, vm.channel, *rest))
-    return {"figures": figures}
+        figures = memory(server, client)  # First, since a grown heap would hide growth.
+        commands, speeds = latency(client, raw), bulk(client, raw, rounds)
+        alone_ms, disturbed_ms = neighbour(server, client)
+    rows = [["`bash -c true`, back to back, ms", *commands], *([case, *each] for case, each in speeds.items())]
+    targets = [at_least(case, ours, theirs / 2, "0.5 x the raw channel") for case, (ours, theirs) in speeds.items()]
+    targets.append(
+        under(f"a command beside {STREAMS} streams and an upload, ms", disturbed_ms, 2 * alone_ms, "2 x alone")
+    )
+    tables = {"Medians.": [["Case", "Through the server", "Raw channel"], *rows]}
+    return {"tables": tables, "targets": targets, "figures": figures}

@@ -8,6 +8,7 @@ from functools import partial
 from e2b import Sandbox
 
 from agentenv.trajectories import Trajectory, checkpoints
+from benches.targets import beside, under
 from benches.timing import SETTLE_SECONDS, Samples
 from examples import tree_search as task
 from tests.running_server import running_server
@@ -96,7 +97,7 @@ def search_by_replay(more):
     return max(scores)
 
 
-def measure(rounds=20):
+def measure(rounds):
     samples = Samples()
     with running_server() as server:
         server.wait_for_pools()
@@ -108,11 +109,16 @@ def measure(rounds=20):
                 with samples.timing(f"tree search by {way}, {case}"):
                     assert search(more) == task.FULL_SCORE
     times = samples.summary()
-    ours, bound = times[WITH]["median"], round(SLOWDOWN_MAX * times[WITHOUT]["median"], 1)
-    rule = f"{SLOWDOWN_MAX} times that without checkpoints"
+    ms = {case: each["median"] for case, each in times.items()}
+    targets = [under(f"{WITH}, ms", ms[WITH], SLOWDOWN_MAX * ms[WITHOUT], f"{SLOWDOWN_MAX} x that without")]
+    for case in SET_UPS:
+        by_forks, by_replay = (ms[f"tree search by {way}, {case}"] for way in ("forks", "replay"))
+        targets.append(beside("replay", f"tree search, {case}, ms", by_forks, by_replay))
+    hurried = (ms[f"command with no thinking, {each} checkpoints"] for each in ("with", "without"))
+    targets.append(beside("no checkpoints", "command with no thinking, ms", *hurried))
     return {
         "times": times,
-        "targets": [{"case": WITH, "kind": "step", "ours": ours, "bound": bound, "rule": rule, "met": ours < bound}],
+        "targets": targets,
         "figures": {
             "a step that appends one line: median MiB": statistics.median(sizes) / 2**20,
             "a step that appends one line: mean MiB, with merges": statistics.mean(sizes) / 2**20,

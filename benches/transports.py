@@ -15,6 +15,7 @@ from tests.prepared import CACHE
 from tests.remote_layers import Node, new_content, running_node
 
 OPEN = "create and open"
+ROUNDS = 3
 
 
 def measure(rounds):
@@ -26,7 +27,7 @@ def measure(rounds):
     ):
         stack = [fuse.layer_of(new_content(blocks.DEVICE_BYTES))]
         subjects = {"FUSE": blocks.Ours(fuse, stack), "ublk": blocks.Ours(Node(Path(home), "ublk"), stack)}
-        for _ in range(min(rounds, blocks.ROUNDS_MAX)):
+        for _ in range(rounds):
             for cases in blocks.BY_DEVICE:
                 for name, subject in subjects.items():
                     began = time.perf_counter()
@@ -41,4 +42,4 @@ def measure(rounds):
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(blocks.ROUNDS_MAX)["figures"], indent=2))
+    print(json.dumps(measure(ROUNDS)["figures"], indent=2))

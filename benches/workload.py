@@ -3,6 +3,7 @@
 COMMAND, RESULT = "echo hi", "hi\n"  # In a login shell.
 FORKS = 16
 HELD_MIB = 256
+CLI_LIST_MS_MAX = 150
 
 # It leaves a process behind that holds the memory. TOUCH_MEMORY makes that read every page.
 HOLD_MEMORY = f"""
