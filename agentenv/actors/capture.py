@@ -18,7 +18,6 @@ from agentenv.storage.free_pages import without_free
 from agentenv.storage.lsmt import BLOCK_BYTES
 from agentenv.tasks import gather, in_thread
 
-MEMORY_DEPTH_MAX = 12
 PRIVATE_BYTES_MAX = 64 << 20  # Of a snapshot's memory that a clone gets a copy of, instead of sharing it.
 PRIVATE_BYTES_MAX_TOGETHER = 512 << 20  # The same for all the children of one fork.
 
@@ -44,10 +43,7 @@ async def capture(
             await vm.run()
             vm.wake()
         memory_stack = await saving.finish() if keep_memory else ()
-    root, *others = [
-        await disk.ask(device.Cap(stack)) if len(stack) > device.DEPTH_MAX else stack
-        for disk, stack in zip(vm.disks, sealed, strict=True)
-    ]
+    root, *others = sealed
     snapshot = replace(
         parent,
         id=str(uuid.uuid4()),
@@ -86,8 +82,7 @@ class _MemorySaver:
             await in_thread(self._flat.finish, self._layers.paths(self._parent))
             self._vm.flattened_bytes = self._written_bytes
             return (self._layer,)
-        stack = (*self._parent, self._layer) if self._changed else self._parent
-        return await self._layers.capped(stack, MEMORY_DEPTH_MAX, self._lease)
+        return (*self._parent, self._layer) if self._changed else self._parent
 
     def _copy(self, clones: int) -> None:
         parent, target = self._layers.paths(self._parent), self._layers.path(self._layer)

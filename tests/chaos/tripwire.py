@@ -17,7 +17,7 @@ import trio.lowlevel
 from agentenv import server, supervisor, tasks
 from agentenv.actors import capture, node, sandbox
 from agentenv.actors.sandbox import actor as sandbox_actor
-from agentenv.actors.storage import device, layer, leases
+from agentenv.actors.storage import layer, leases, merger
 from agentenv.errors import NotFound
 
 CALLS_MAX = 4  # In a step's name. Ways that differ only further out count as one.
@@ -29,7 +29,7 @@ _ANSWER, _KEEP = supervisor.Mailbox._answer.__code__, supervisor.Supervisor._kee
 _ALARM = sandbox_actor._Actor._on_alarm.__code__
 
 # So that small, short-lived sandboxes have their layers merged and their memory shared, as large and old ones do.
-_LOWERED = [(capture, "MEMORY_DEPTH_MAX", 3), (capture, "PRIVATE_BYTES_MAX", 12 << 20), (device, "DEPTH_MAX", 4)]
+_LOWERED = [(merger, "MEMORY_DEPTH", 2), (merger, "DISK_DEPTH", 3), (capture, "PRIVATE_BYTES_MAX", 12 << 20)]
 
 
 class _Wire(trio.abc.Instrument):

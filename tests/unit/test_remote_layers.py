@@ -19,10 +19,10 @@ import pytest
 from msgspec.structs import replace
 
 from agentenv import errors, linux
-from agentenv.actors.storage.layer import merge_top
 from agentenv.storage import cache, fetching, layers, remote
 from agentenv.storage.cache import CHUNK_BYTES
 from agentenv.storage.fetching import InFile, InRegistry, InStore
+from agentenv.storage.merging import weigh
 from agentenv.storage.settings import Login, RemoteBlocksConfig, Sources, open_store
 from tests import s3 as s3_server
 from tests.layer_formats import SAMPLES, needs_samples
@@ -186,12 +186,9 @@ def test_a_merge_fetches_nothing_that_is_covered(node, front, in_s3):
         assert read(fd, 8 * MIB) == covering + content[7 * MIB :]
 
 
-def test_a_deep_stack_is_merged_without_its_remote_layers_until_it_is_twice_too_deep(node, front, in_s3):
-    far, near = [in_s3(new_content(4096))] * 7, [node.layer_of(new_content(4096))] * 10
-    assert merge_top(far + near[:2], node.new_path(), 8) == 9
-    assert merge_top(far + near[:4], node.new_path(), 8) == 7
-    assert front.served == []
-    assert merge_top(far + near, node.new_path(), 8) == 1
+def test_weighing_a_stack_finds_its_remote_layers_and_fetches_nothing(node, front, in_s3):
+    _, far, near = weigh([node.layer_of(bytes(MIB)), in_s3(new_content(MIB)), node.layer_of(new_content(4096))])
+    assert (far.is_remote, far.dead_bytes, near.is_remote, front.served) == (True, 0, False, [])
 
 
 def test_concurrent_misses_fetch_once_and_hold_up_nothing_else(node, front, in_s3, threads):

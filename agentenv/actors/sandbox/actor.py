@@ -268,6 +268,7 @@ class _Actor:
             await ledger.write(ledger.moved("capture", note=f"captured as {snapshot.id}", snapshot=latest))
         if keep_memory and self._machine.vm:
             self._machine.vm.note_saved()
+        self._host.merger.look_ahead(snapshot)
         return replace(ledger.record, snapshot=snapshot)
 
     async def _roll_back(self, snapshot: Snapshot) -> Sandbox:

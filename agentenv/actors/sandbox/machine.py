@@ -63,7 +63,7 @@ class Host(msgspec.Struct, frozen=True):
     expiry_seconds: float  # The operator's, for paused sandboxes.
     volumes: Volumes
     platform: Platform
-    merger: Merger | None = None
+    merger: Merger
 
 
 class SandboxVm:
@@ -134,6 +134,8 @@ class SandboxVm:
         if not vm.channel.closed:
             vm.channel.greet()
             vm.wake(self.identity(running))
+        if before:  # A new one may never be captured.
+            self._host.merger.look_ahead(running.snapshot)
         if before and before.is_awake:
             self._nursery.start_soon(self._host.extension.stopped, before)
 
@@ -236,6 +238,7 @@ class SandboxVm:
         await vm.stop(flush_disk=not keep_memory, ask_agent=ask_agent)
         parent = sandbox.with_settings(sandbox.snapshot)
         snapshot = await capture(vm, parent, layers, lease, keep_memory=keep_memory, clones=clones, carry_on=carry_on)
+        snapshot = await self._host.merger.take_up(snapshot, vm.disks, lease)
         if not carry_on:
             await layers.sync(snapshot.layers)
         return snapshot

@@ -9,8 +9,6 @@ from agentenv.model import Stack
 from agentenv.storage.client import Storage
 from agentenv.supervisor import Mailbox, Message, Supervisor
 
-DEPTH_MAX = 24
-
 
 class Open(Message["DeviceMessage", int], frozen=True):
     """Create the device, empty, and reply with a descriptor that the asker closes."""
@@ -22,7 +20,7 @@ class Open(Message["DeviceMessage", int], frozen=True):
 
 
 class Bind(Message["DeviceMessage", None], frozen=True):
-    """Give a device that no guest has used yet its content."""
+    """Give a device that no guest has used yet its content, or one in use a stack equal to the last that it sealed."""
 
     stack: Stack
 
@@ -31,13 +29,7 @@ class Seal(Message["DeviceMessage", Stack], frozen=True):
     """Make a layer of what has been written, and reply with the whole stack."""
 
 
-class Cap(Message["DeviceMessage", Stack], frozen=True):
-    """Merge the stack that Seal gave if it is too deep. It takes a while, so the guest should be running."""
-
-    stack: Stack
-
-
-DeviceMessage = Open | Bind | Seal | Cap
+DeviceMessage = Open | Bind | Seal
 
 
 class Devices:
@@ -65,10 +57,6 @@ class Devices:
                         return None
                     case Seal():
                         return using(await self._storage.seal(device, lease.new_layer()))
-                    case Cap(stack):
-                        if (capped := await self._layers.capped(stack, DEPTH_MAX, lease)) != stack:
-                            await self._storage.rebase(device, capped)
-                        return using(capped)
                     case _:
                         assert_never(message)
 

@@ -14,7 +14,7 @@ from agentenv import files, metrics
 from agentenv.actors.repository.holdings import Holdings
 from agentenv.actors.storage.leases import Leases
 from agentenv.model import LayerId, Stack, new_id
-from agentenv.storage import kits, layers, remote
+from agentenv.storage import kits, remote
 from agentenv.storage.database import free_bytes
 from agentenv.storage.packing import Packed, pack
 from agentenv.storage.repository import Repository
@@ -173,14 +173,6 @@ class Layers:
             return not remote.is_remote(self.path(layer)) and self._repository.has_layer(layer)
         return False
 
-    async def capped(self, stack: Stack, depth_max: int, lease: Lease) -> Stack:
-        """The stack itself, or if it is too deep an equal one whose top layers are merged. The bottom never is."""
-        if len(stack) <= depth_max:
-            return stack
-        merged = lease.new_layer()
-        kept = await in_thread(merge_top, self.paths(stack), self.path(merged), depth_max)
-        return stack if kept == len(stack) else (*stack[:kept], merged)
-
     async def _ask(self, layer: LayerId, message: LayerMessage) -> None:
         await self.leases.owner(layer).ask(message, seconds=math.inf)  # The store's client has its own limits.
 
@@ -225,21 +217,3 @@ def _own_files(directory: Path) -> dict[LayerId, tuple[int, float]]:
             if not path.suffix and (stat := path.stat()).st_nlink == 1:
                 found[path.name] = stat.st_blocks * 512, stat.st_mtime
     return found
-
-
-def merge_top(stack: list[Path], target: Path, depth_max: int) -> int:
-    """Merge the upper half, and each layer below that is not much larger than the result. Returns how many are left.
-
-    So a large old layer is not copied again each time that small ones have piled up on it. Remote layers are spared up
-    to twice the depth, since a pause would have to wait for their download.
-    """
-    remote_depths = [depth for depth, path in enumerate(stack, 1) if remote.is_remote(path)]
-    spared = max(remote_depths, default=1) if len(stack) <= 2 * depth_max else 1
-    if len(stack) - spared < max(3, depth_max // 2):
-        return len(stack)
-    sizes = [layers.stored_bytes(path) for path in stack]
-    kept = (spared + len(stack)) // 2
-    while kept > spared and sizes[kept - 1] <= 2 * sum(sizes[kept:]):
-        kept -= 1
-    layers.merge(stack[kept:], target)
-    return kept

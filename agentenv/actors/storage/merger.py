@@ -12,13 +12,14 @@ from msgspec.structs import replace
 
 from agentenv import full_disk
 from agentenv.actors.repository.catalog import Catalog
+from agentenv.actors.storage.device import Bind, DeviceMessage
 from agentenv.actors.storage.layer import Layers, Lease
 from agentenv.errors import AgentEnvError, Busy
 from agentenv.model import LayerId, Snapshot, Stack
 from agentenv.storage import layers as layer_files
 from agentenv.storage import merging
 from agentenv.storage.database import free_bytes
-from agentenv.supervisor import Mailbox, Message, Supervisor
+from agentenv.supervisor import Address, Mailbox, Message, Supervisor
 from agentenv.tasks import in_thread
 
 DISK_DEPTH = 24
@@ -54,7 +55,26 @@ class Merger:
                 with suppress(Busy):  # The next capture asks again.
                     self._address.tell(Merge(stack, depth))
 
-    async def shortened(self, stack: Stack, depth: int, lease: Lease) -> Stack:
+    async def take_up(self, snapshot: Snapshot, disks: list[Address[DeviceMessage]], lease: Lease) -> Snapshot:
+        """Put merged layers into a snapshot that was just captured, and into the devices that it was sealed from."""
+        root, *others = stacks = [await self._shortened(stack, DISK_DEPTH, lease) for stack in snapshot.disks]
+        for disk, sealed, stack in zip(disks, snapshot.disks, stacks, strict=True):
+            if stack != sealed:
+                await disk.ask(Bind(stack))
+        drives = tuple(replace(drive, stack=stack) for drive, stack in zip(snapshot.drives, others, strict=True))
+        memory = await self._shortened(snapshot.memory, MEMORY_DEPTH, lease)
+        return replace(snapshot, disk=root, drives=drives, memory=memory)
+
+    def retire_all_but(self, wanted: set[LayerId]) -> None:
+        """Give up the merges whose layers no sandbox has any more."""
+        for run, scope in self._under_way.items():
+            if not wanted.issuperset(run):
+                scope.cancel()
+        for run in [run for run in self._ready if not wanted.issuperset(run)]:
+            del self._ready[run]
+            self._layers.leases.release((self, run))
+
+    async def _shortened(self, stack: Stack, depth: int, lease: Lease) -> Stack:
         """An equal stack, with the merges that are ready. Only one that is still far too deep is merged now."""
         for run, merged in self._ready.items():
             if (start := _start_of(run, stack)) is not None:
@@ -66,15 +86,6 @@ class Merger:
         merged = lease.new_layer()
         await in_thread(layer_files.merge, self._layers.paths(stack[kept:]), self._layers.path(merged))
         return (*stack[:kept], merged)
-
-    def retire_all_but(self, wanted: set[LayerId]) -> None:
-        """Give up the merges whose layers no sandbox has any more."""
-        for run, scope in self._under_way.items():
-            if not wanted.issuperset(run):
-                scope.cancel()
-        for run in [run for run in self._ready if not wanted.issuperset(run)]:
-            del self._ready[run]
-            self._layers.leases.release((self, run))
 
     async def _run(self, mailbox: Mailbox[Merge]) -> None:
         await mailbox.answer_concurrently(self._handle)

@@ -43,10 +43,10 @@ class Sweeper:
         restorer: Restorer,
         storage: Storage,
         repository: Repository,
-        merger: Merger | None = None,
+        merger: Merger,
     ) -> None:
         self._records, self._catalog, self._layers, self._restorer = records, catalog, layers, restorer
-        self._storage = storage
+        self._storage, self._merger = storage, merger
         objects = repository.objects  # What is shared is the collector's to delete.
         self._store = objects.root if isinstance(objects, Directory) and not repository.shared else None
         self._marking_seconds = 0.0
@@ -73,12 +73,17 @@ class Sweeper:
         local = await in_thread(os.listdir, self._layers.directory)
         folders = [self._store / name for name in ("layers", "addresses", "digests")] if self._store else []
         published = {folder: await in_thread(os.listdir, folder) for folder in folders}
-        served = {layer for stack in (await self._storage.devices()).values() for layer in stack}
+        devices = await self._storage.devices()
 
         # No await from here until the files have lost their names, so nobody can take one up meanwhile.
         began = time.perf_counter()
         named = {layer for snapshot in self._catalog.snapshots.values() for layer in snapshot.layers}
-        recorded = {layer for sandbox in self._records.sandboxes.all() for layer in sandbox.snapshot.layers}
+        sandboxes = self._records.sandboxes.all()
+        recorded = {layer for sandbox in sandboxes for layer in sandbox.snapshot.layers}
+        served = {layer for stack in devices.values() for layer in stack}
+        # A capture of only the disks is in no record.
+        disks = (devices.get(name, ()) for sandbox in sandboxes if sandbox.vm for name in sandbox.vm.devices)
+        self._merger.retire_all_but(recorded.union(*disks))
         leased = self._layers.leases.held()
         self._restorer.retire_all_but(named | recorded)
         doomed = _unname(self._layers.directory, local, named | leased | recorded | served)
