@@ -83,6 +83,7 @@ class Layers:
         self._repository = repository
         self._on_free = on_free
         self._used_at: dict[LayerId, float] = {}
+        self._synced: set[LayerId] = set()  # Of those in use, so that a pause need not ask each of its ancestors.
         self._scratch = home / "scratch"
         self._scratch.mkdir(exist_ok=True)
         for leftover in self._scratch.iterdir():
@@ -144,7 +145,7 @@ class Layers:
 
     async def sync(self, stack: Stack) -> None:
         """Side by side, so that the file system can commit them all at once."""
-        syncs = (partial(self._ask, layer, Sync()) for layer in stack)
+        syncs = (partial(self._ask, layer, Sync()) for layer in stack if layer not in self._synced)
         await gather(*syncs, partial(in_thread, files.sync, self.directory))
 
     async def publish(self, stack: Stack) -> None:
@@ -189,6 +190,7 @@ class Layers:
                         await in_thread(self._repository.get_layer, path)
                 case Sync():
                     await in_thread(files.sync, path)
+                    self._synced.add(layer)
                 case Publish():
                     async with self._publishing, self.holdings.pinned([layer]):
                         if not await in_thread(self._repository.has_layer, layer):
@@ -198,7 +200,10 @@ class Layers:
                     assert_never(message)
             done.add(message)
 
-        await self.leases.serve_while_held(layer, mailbox, handle)
+        try:
+            await self.leases.serve_while_held(layer, mailbox, handle)
+        finally:
+            self._synced.discard(layer)
         self._on_free()
 
     async def _put(self, layer: LayerId) -> None:
