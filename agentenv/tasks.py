@@ -1,8 +1,8 @@
 """Small ways to wait that keep an expected error plain, so that it can be a reply."""
 
 import traceback
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar, TypeVarTuple
 
 import trio
@@ -10,7 +10,10 @@ import trio
 from agentenv import full_disk
 from agentenv.errors import AgentEnvError
 
+ITEMS_PER_TURN = 128
+
 T = TypeVar("T")
+R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
 
@@ -18,21 +21,21 @@ async def gather(*jobs: Callable[[], Awaitable[Any]]) -> list[Any]:
     """Run jobs side by side, each to its end. Return their results, or raise the first one's error."""
     if len(jobs) == 1:
         return [await jobs[0]()]
-    outcomes: list[Any] = [None] * len(jobs)
+    results: list[Any] = [None] * len(jobs)
+    errors: dict[int, Exception] = {}  # Apart, since a job may also return an error as its result.
 
     async def run(index: int) -> None:
         try:
-            outcomes[index] = await jobs[index]()
+            results[index] = await jobs[index]()
         except Exception as error:
-            outcomes[index] = error
+            errors[index] = error
 
     async with trio.open_nursery() as nursery:
         for index in range(len(jobs)):
             nursery.start_soon(run, index)
-    for outcome in outcomes:
-        if isinstance(outcome, Exception):
-            raise outcome
-    return outcomes
+    if errors:
+        raise errors[min(errors)]
+    return results
 
 
 async def for_each(items: Iterable[T], job: Callable[[T], Awaitable[object]], *, at_once: int) -> None:
@@ -83,6 +86,26 @@ async def while_running(service: Callable[..., Awaitable[None]], job: Callable[[
             result = await job()
             nursery.cancel_scope.cancel()
     return result
+
+
+@asynccontextmanager
+async def alongside(task: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
+    """Run `task` until the block ends. An error in either ends both, and comes out ungrouped."""
+    with ungrouped():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(task)
+            yield
+            nursery.cancel_scope.cancel()
+
+
+async def map_in_turns(convert: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """For lists whose length someone else picks: other requests get a turn now and then."""
+    results: list[R] = []
+    for start in range(0, len(items), ITEMS_PER_TURN):
+        if start:
+            await trio.lowlevel.checkpoint()
+        results += map(convert, items[start : start + ITEMS_PER_TURN])
+    return results
 
 
 @contextmanager

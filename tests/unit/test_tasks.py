@@ -6,7 +6,16 @@ import pytest
 
 from agentenv import full_disk
 from agentenv.errors import NoSpace
-from agentenv.tasks import in_thread
+from agentenv.tasks import gather, in_thread
+
+
+async def test_an_error_that_a_job_returns_is_a_result_like_any_other():
+    error = NoSpace("one child of a fork")
+
+    async def returns():
+        return error
+
+    assert await gather(returns, returns) == [error, error]
 
 
 async def test_an_error_from_a_thread_keeps_none_of_its_mappings_open():

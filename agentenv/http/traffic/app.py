@@ -11,8 +11,8 @@ from agentenv.http.traffic.guest import Guest
 from agentenv.http.traffic.proxy import proxy
 from agentenv.http.traffic.request import Request, Scope
 from agentenv.http.traffic.routing import ENVD_PORT, Route, Router
-from agentenv.http.traffic.tasks import map_in_turns
 from agentenv.model import Sandbox
+from agentenv.tasks import map_in_turns
 
 
 class Traffic:

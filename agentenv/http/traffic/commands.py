@@ -16,7 +16,7 @@ from agentenv.http.traffic.failures import Unimplemented
 from agentenv.http.traffic.following import OFFSET_HEADER, Bookmarks, Follower
 from agentenv.http.traffic.guest import Window, chunks
 from agentenv.http.traffic.rpc import Call, Method
-from agentenv.http.traffic.tasks import map_in_turns
+from agentenv.tasks import map_in_turns
 
 BULK_BYTES = 16 * 1024  # Less input is probably typed, so its failure must show without more having to follow.
 

@@ -8,8 +8,7 @@ import trio
 
 from agentenv.http.traffic.failures import Stalled
 from agentenv.http.traffic.request import Request, Scope
-from agentenv.http.traffic.tasks import alongside
-from agentenv.tasks import within
+from agentenv.tasks import alongside, within
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Any], Awaitable[None]]

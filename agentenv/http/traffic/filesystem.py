@@ -18,7 +18,7 @@ from agentenv.guest import wire
 from agentenv.http.traffic import connect
 from agentenv.http.traffic.connect import Message
 from agentenv.http.traffic.rpc import Call, Method
-from agentenv.http.traffic.tasks import map_in_turns
+from agentenv.tasks import map_in_turns
 
 LISTING_BYTES_MAX = 32 * 1024 * 1024  # As JSON: over 100,000 usual entries.
 

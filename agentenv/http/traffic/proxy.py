@@ -14,9 +14,8 @@ from agentenv.http.traffic.failures import BadGateway, DeadlineExceeded
 from agentenv.http.traffic.port import dial
 from agentenv.http.traffic.request import Headers
 from agentenv.http.traffic.routing import Route
-from agentenv.http.traffic.tasks import alongside
 from agentenv.model import Sandbox
-from agentenv.tasks import within
+from agentenv.tasks import alongside, within
 from agentenv.vmm.channel import Channel, ChannelClosed
 
 HEAD_BYTES_MAX = 64 * 1024

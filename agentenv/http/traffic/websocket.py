@@ -13,7 +13,7 @@ from agentenv.errors import AgentEnvError
 from agentenv.http.traffic.exchange import Exchange
 from agentenv.http.traffic.failures import BadGateway
 from agentenv.http.traffic.request import Headers
-from agentenv.http.traffic.tasks import alongside
+from agentenv.tasks import alongside
 
 MESSAGE_BYTES_MAX = 16 * 1024 * 1024
 WRITE_SECONDS_MAX = 300  # For the guest to take a message. Until then a hang-up goes unseen.
