@@ -88,6 +88,7 @@ class Fork(Message["NodeMessage", list[Sandbox | AgentEnvError]], frozen=True):
     timeout_seconds: float | None  # By default as long as the parent was last given.
     step: int | None = None  # Of its tree, instead of the present.
     pins: Pins = Pins()
+    idempotency_key: str | None = None
 
 
 class TakeSnapshot(Message["NodeMessage", Template], frozen=True):
@@ -98,6 +99,7 @@ class TakeSnapshot(Message["NodeMessage", Template], frozen=True):
     name: str | None
     tag: str = DEFAULT_TAG
     keep_memory: bool = True
+    idempotency_key: str | None = None
 
 
 NodeMessage = Create | Fork | TakeSnapshot
@@ -285,9 +287,9 @@ class Node:
                 await self._abandoned.wait()
                 await trio.sleep(REVIVE_SECONDS)
 
-    def keyed_id(self, team: str, idempotency_key: str) -> str:
+    def keyed_id(self, scope: str, idempotency_key: str) -> str:
         """A repeated request leads to the same id, and so to the same actor, also after a restart."""
-        return new_id(hmac.digest(self.id_seed.encode(), f"{team}/{idempotency_key}".encode(), "sha256"))
+        return new_id(hmac.digest(self.id_seed.encode(), f"{scope}/{idempotency_key}".encode(), "sha256"))
 
     async def start_fork(self, request: Start) -> Sandbox:
         return await self.steps.confirm_pins(await self._start(request))
@@ -307,11 +309,8 @@ class Node:
                 return await self._create(message)
             case Fork():
                 return await self._fork(message)
-            case TakeSnapshot(sandbox_id, team, name, tag, keep_memory):
-                with self.layers.lease() as lease:
-                    snapshot = (await self.sandbox(sandbox_id).ask(Capture(lease, keep_memory))).snapshot
-                    await self.layers.publish(snapshot.layers)
-                    return await self.templates.ask(catalog.Name(snapshot, team, name, tag, team and sandbox_id))
+            case TakeSnapshot():
+                return await self._take_snapshot(message)
             case _:
                 assert_never(message)
 
@@ -324,8 +323,8 @@ class Node:
         wanted = _starting(sandbox_id, snapshot, settings, context, request.timeout_seconds)
         self.extension.check(settings.extension_params)
         steps_kept(settings.metadata)
-        if key and await self._is_spent(wanted.id):
-            raise Conflict("the sandbox that this Idempotency-Key made has ended; use a new key")
+        if key:
+            await self._refuse_if_spent(wanted.id)
         if wanted.id not in self.records.table:
             self.check_room()
         with self.layers.lease(snapshot.layers):
@@ -334,26 +333,48 @@ class Node:
             raise Conflict("this Idempotency-Key was used for a different request; use a new key")
         return made
 
-    async def _is_spent(self, sandbox_id: str) -> bool:
+    async def _refuse_if_spent(self, sandbox_id: str) -> None:
         """The repository may remember an id for longer, and a new sandbox's first pause would then seem taken."""
-        if sandbox_id not in self.records.table and self.repository.shared:
-            return bool(await self._host.custodian.look_up(sandbox_id)) and sandbox_id not in self.records.sandboxes
-        return sandbox_id in self.records.table and sandbox_id not in self.records.sandboxes
+        is_known = sandbox_id in self.records.table or (
+            self.repository.shared and await self._host.custodian.look_up(sandbox_id)
+        )
+        if is_known and sandbox_id not in self.records.sandboxes:
+            raise Conflict("the sandbox that this Idempotency-Key made has ended; use a new key")
 
     async def _fork(self, request: Fork) -> list[Sandbox | AgentEnvError]:
-        async def start_child() -> Sandbox | AgentEnvError:
+        async def start_child(child_id: str) -> Sandbox | AgentEnvError:
             seconds = parent.timeout_seconds if request.timeout_seconds is None else request.timeout_seconds
-            child = _starting(new_id(), parent.snapshot, parent.settings, parent.context, seconds)
+            child = _starting(child_id, parent.snapshot, parent.settings, parent.context, seconds)
             try:
+                if key:
+                    await self._refuse_if_spent(child_id)
+                if child_id in live:
+                    return live[child_id]
                 return await self.place_fork(Start(replace(child, origin=parent.origin), clones=request.count))
             except AgentEnvError as error:
                 return error
 
+        key, live = request.idempotency_key, self.records.sandboxes
+        ids = [self.keyed_id(f"{request.sandbox_id}/{n}", key) if key else new_id() for n in range(request.count)]
+        if all(each in live for each in ids):
+            return [live[each] for each in ids]
         self.check_room()
         self.admission.check_open()
         with self.layers.lease() as lease:
             parent = await self.steps.branch(request.sandbox_id, request.step, request.count, request.pins, lease)
-            return await gather(*[start_child] * request.count)
+            return await gather(*(partial(start_child, each) for each in ids))
+
+    async def _take_snapshot(self, request: TakeSnapshot) -> Template:
+        """One with a name needs no key: a repeat moves the name, and so leaves one snapshot too."""
+        source, team, key = request.sandbox_id, request.team, request.idempotency_key
+        template_id = self.keyed_id(f"{source}/snapshot", key) if key and not request.name else new_id()
+        if template_id in self.catalog.templates:
+            return self.catalog.templates[template_id]
+        with self.layers.lease() as lease:
+            snapshot = (await self.sandbox(source).ask(Capture(lease, request.keep_memory))).snapshot
+            await self.layers.publish(snapshot.layers)
+            name = catalog.Name(snapshot, team, request.name, request.tag, team and source, template_id=template_id)
+            return await self.templates.ask(name)
 
 
 def _operator_key(config: Config) -> str:

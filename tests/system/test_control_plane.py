@@ -33,6 +33,27 @@ def test_an_idempotency_key_makes_one_sandbox_for_its_team(server, api):
         Sandbox.create(idempotency_key="once")
 
 
+def test_a_repeated_fork_or_snapshot_makes_nothing_new(api):
+    def post(what, key, **body):
+        reply = api.post(f"/sandboxes/{parent.sandbox_id}/{what}", json=body, headers={"Idempotency-Key": key})
+        assert reply.status_code == 201, reply.text
+        return reply.json()
+
+    parent = Sandbox.create(idempotency_key="same")
+    with ThreadPoolExecutor() as threads:
+        forks = list(threads.map(lambda _: post("fork", "same", count=2), range(2)))
+        snapshots = list(threads.map(lambda _: post("snapshots", "same"), range(3)))
+    assert forks == [post("fork", "same", count=2)] * 2
+    assert snapshots == [post("snapshots", "same")] * 3
+    assert (len(api.get("/v2/sandboxes").json()), len(api.get("/snapshots").json())) == (3, 1)
+    assert post("snapshots", "other") != snapshots[0]
+
+    Sandbox.kill(forks[0][0]["sandbox"]["sandboxID"])
+    ended, kept = post("fork", "same", count=2)
+    assert (ended["error"]["code"], kept) == (409, forks[0][1])
+    assert "sandbox" in post("fork", "other")[0]
+
+
 def test_traffic_wakes_only_a_sandbox_that_asked_for_it_and_only_with_its_token(server, api):
     waking, sleeping = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True}), Sandbox.create()
     waking.set_timeout(0)

@@ -44,6 +44,18 @@ class Call(msgspec.Struct, frozen=True):
     def node(self) -> Node:
         return self.services.node
 
+    @property
+    def idempotency_key(self) -> str | None:
+        key = self.header("Idempotency-Key")
+        if key is not None and not re.fullmatch(r"[A-Za-z0-9_-]{1,255}", key):
+            raise Invalid("Idempotency-Key must be 1 to 255 letters, digits, - or _")
+        return key
+
+
+def bearer_token(authorization: str | None) -> str:
+    scheme, _, token = (authorization or "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
 
 class Reply(msgspec.Struct, Generic[T], frozen=True):
     """For a handler that has more to say than its value."""

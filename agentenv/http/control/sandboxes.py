@@ -1,6 +1,5 @@
 """Routes that make sandboxes and move them between states."""
 
-import re
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -58,9 +57,6 @@ async def start(
     call: Call, body: shapes.SandboxOptions, snapshot: Snapshot, template_id: str, alias: str | None = None
 ) -> Reply[Connection]:
     shapes.refuse_unsupported(iam=body.iam)
-    key = call.header("Idempotency-Key")
-    if key is not None and not re.fullmatch(r"[A-Za-z0-9_-]{1,255}", key):
-        raise Invalid("Idempotency-Key must be 1 to 255 letters, digits, - or _")
     network, params = body.network or shapes.Network(), body.custom_extension_params
     settings = Settings(
         team=call.team,
@@ -74,7 +70,7 @@ async def start(
         extension_params=snapshot.extension_params if params is None else params,
     )
     seconds = TIMEOUT_SECONDS if body.timeout is None else body.timeout
-    made = await call.node.address.ask(Create(snapshot, settings, body.env_vars or {}, seconds, key))
+    made = await call.node.address.ask(Create(snapshot, settings, body.env_vars or {}, seconds, call.idempotency_key))
     return Reply(_connection(call, made), headers={"X-Agentenv-Sandbox-Id": made.id})
 
 
@@ -207,7 +203,8 @@ class Forked(Shape, frozen=True):
 async def fork(call: Call, sandbox_id: str, body: ForkRequest) -> list[Forked]:
     """Start copies of a running sandbox, which runs on, or of a step of its tree. Each succeeds or fails by itself."""
     parent = call.node.records.find(sandbox_id, call.team)
-    request = Fork(parent.id, body.count, body.timeout, body.step, steps.pins(body.clock, body.seed))
+    pins = steps.pins(body.clock, body.seed)
+    request = Fork(parent.id, body.count, body.timeout, body.step, pins, call.idempotency_key)
     return [
         Forked(error=ForkError(child.status, str(child)))
         if isinstance(child, AgentEnvError)

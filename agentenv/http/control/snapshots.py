@@ -27,7 +27,8 @@ async def take(call: Call, sandbox_id: str, body: SnapshotRequest) -> SnapshotIn
     """Answered once it is in the repository. The sandbox runs on. A name in use moves to the new snapshot."""
     name, tag = catalog.parse_name(body.name) if body.name else (None, DEFAULT_TAG)
     source = call.node.records.find(sandbox_id, call.team)
-    return _info(await call.node.address.ask(TakeSnapshot(source.id, call.team, name, tag, body.memory)), tag)
+    request = TakeSnapshot(source.id, call.team, name, tag, body.memory, call.idempotency_key)
+    return _info(await call.node.address.ask(request), tag)
 
 
 class SnapshotQuery(Paging, frozen=True):
