@@ -11,7 +11,7 @@ from typing import Annotated, Any, assert_never
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from agentenv.errors import Conflict, Invalid, NotFound, Unauthenticated
+from agentenv.errors import Conflict, Forbidden, Invalid, NotFound, Unauthenticated
 from agentenv.model import DEFAULT_TEAM, new_id
 from agentenv.storage.database import Database, Table
 from agentenv.supervisor import Mailbox, Message
@@ -120,12 +120,19 @@ class Accounts:
     def index_secrets(self) -> None:
         self._names = {each.random_name: each.name for each in self._secrets.all() if each.random_name}
 
-    def authenticate(self, text: str) -> Key:
+    def key(self, text: str) -> Key | None:
         digest = _digest(text)
         for key in self._operator, self.keys.get(text.removeprefix("e2b_")[:_ID_DIGITS]):
             if key and hmac.compare_digest(key.sha256, digest):
                 return key
-        raise Unauthenticated("the header X-API-Key is missing, or is no key of this server")
+        return None
+
+    def authenticate(self, text: str, *, admin: bool = False) -> Key:
+        if not (key := self.key(text)):
+            raise Unauthenticated("the header X-API-Key is missing, or is no key of this server")
+        if admin and not key.admin:
+            raise Forbidden("this route needs an admin's key")
+        return key
 
     def is_operators(self, text: str) -> bool:
         return hmac.compare_digest(self._operator.sha256, _digest(text))

@@ -13,7 +13,7 @@ from werkzeug.exceptions import HTTPException
 
 from agentenv.actors.records import Ended
 from agentenv.actors.services import Services
-from agentenv.errors import AgentEnvError, Busy, Forbidden, Invalid, Unavailable
+from agentenv.errors import AgentEnvError, Busy, Invalid, Unavailable
 from agentenv.http.control import (
     accounts,
     images,
@@ -22,6 +22,7 @@ from agentenv.http.control import (
     observing,
     openapi,
     operator,
+    overview,
     repository,
     sandboxes,
     scrape,
@@ -29,10 +30,11 @@ from agentenv.http.control import (
     shapes,
     snapshots,
     steps,
+    template_builds,
     templates,
     volumes,
 )
-from agentenv.http.control.routing import Call, Download, Route, Routes, Text
+from agentenv.http.control.routing import Call, Download, Route, Routes, Text, bearer_token
 from agentenv.http.traffic.exchange import Receive, Send
 from agentenv.http.traffic.request import Scope
 from agentenv.tasks import within
@@ -41,9 +43,11 @@ BODY_IDLE_SECONDS_MAX = 120
 _AREAS = (
     sandboxes,
     listing,
+    overview,
     observing,
     snapshots,
     steps,
+    template_builds,
     templates,
     images,
     volumes,
@@ -93,16 +97,12 @@ class Control:
     async def _answer(self, route: Route, **path: str) -> Response:
         scope: Mapping[str, Any] = request.scope
         scope["visit"].routed(route.template, path.get("sandbox_id"))
-        team = ""
+        node, team = self._services.node, ""
         if route.access == "volume":
-            scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-            bearer = token.strip() if scheme.lower() == "bearer" else ""
-            team = self._services.node.volumes.authenticate(path["volume_id"], bearer).team
+            token = bearer_token(request.headers.get("Authorization"))
+            team = node.volumes.authenticate(path["volume_id"], token).team
         elif route.access != "public":
-            key = self._services.node.accounts.authenticate(request.headers.get("X-API-Key", ""))
-            if route.access == "admin" and not key.admin:
-                raise Forbidden("this route needs an admin's key")
-            team = key.team
+            team = node.accounts.authenticate(request.headers.get("X-API-Key", ""), admin=route.access == "admin").team
         call = Call(self._services, team, request.headers.get, scope["body"])
         # A list may come as `a=1,2` or as `a=1&a=2`. Taking only the first would silently widen or narrow a filter.
         query = {name: ",".join(values) for name, values in request.args.lists()} if route.query else {}

@@ -8,7 +8,6 @@ from msgspec import Meta
 
 from agentenv.actors.monitoring import Read
 from agentenv.errors import Invalid
-from agentenv.http.control import overview
 from agentenv.http.control.routing import Call, Routes, Shape
 from agentenv.http.control.shapes import moment
 from agentenv.model import Sandbox
@@ -16,7 +15,7 @@ from agentenv.tasks import gather
 
 SANDBOXES_MAX = 100
 
-route = Routes(overview.route)
+route = Routes()
 
 UnixSeconds = Annotated[int, Meta(ge=0, description="Unix time in seconds.")]
 UnixMilliseconds = Annotated[int, Meta(ge=0, description="Unix time in milliseconds.")]

@@ -14,8 +14,7 @@ from agentenv.actors.census import CountFiles, CountMemory, Files, Footprint
 from agentenv.actors.density.admission import Admission
 from agentenv.actors.density.pressure import Pressure
 from agentenv.actors.node import Node
-from agentenv.errors import Forbidden
-from agentenv.http.control.routing import Call, Routes, Text
+from agentenv.http.control.routing import Call, Routes, Text, bearer_token
 from agentenv.model import Reason
 from agentenv.storage.database import free_bytes
 from agentenv.supervisor import Listing
@@ -29,10 +28,7 @@ async def scrape(call: Call) -> Text:
     """For Prometheus. If `metrics.access` is `admin`, it needs an admin's key, which may be a bearer token."""
     node, census = call.node, call.services.census.address
     if node.config.metrics.access == "admin":
-        scheme, _, token = (call.header("Authorization") or "").partition(" ")
-        key = call.header("X-API-Key") or (token.strip() if scheme.lower() == "bearer" else "")
-        if not node.accounts.authenticate(key).admin:
-            raise Forbidden("this route needs an admin's key")
+        node.accounts.authenticate(call.header("X-API-Key") or bearer_token(call.header("Authorization")), admin=True)
     now = _Collected(
         *_sandboxes(node),
         *_admission(node.admission, call.services.pressure),

@@ -15,7 +15,7 @@ from agentenv.http.control.routing import Call, Paging, Reply, Routes, Shape
 from agentenv.http.control.shapes import ENVD_VERSION, moment
 from agentenv.model import DEFAULT_TAG, Machine, Template
 
-route = Routes(template_builds.route)
+route = Routes()
 
 
 class BuildInfo(Shape, frozen=True):

@@ -13,7 +13,6 @@ from typing import Any
 from urllib.parse import unquote
 
 from agentenv.actors.accounts import Accounts
-from agentenv.errors import Unauthenticated
 from agentenv.http.traffic.exchange import Exchange, Receive, Send
 from agentenv.http.traffic.request import Headers, Request, Scope
 from agentenv.http.traffic.routing import DASHBOARD_PATH, ENVD_PORT, ID_HEADERS, PORT_HEADERS, is_under
@@ -59,18 +58,11 @@ class Dashboard:
 
         scope["visit"].routed("/dashboard", None)
         call = _CALL.fullmatch(scope["raw_path"].removeprefix(DASHBOARD_PATH))
-        if call and scope["method"] != "OPTIONS" and self._has_key(Request(scope)):
+        # Even public routes need a key here, or any site that the operator visits could read those.
+        if call and scope["method"] != "OPTIONS" and self._accounts.key(Request(scope).header(b"x-api-key")):
             await self._pass_on(call[1], call[2], scope, receive, send_with_headers)
         else:
             await Exchange(scope, receive, send_with_headers).serve(partial(self._answer, is_call=bool(call)))
-
-    def _has_key(self, request: Request) -> bool:
-        """Even for public routes, or any site that the operator visits could read those."""
-        try:
-            self._accounts.authenticate(request.header(b"x-api-key"))
-        except Unauthenticated:
-            return False
-        return True
 
     async def _pass_on(self, sandbox_id: bytes | None, path: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         inner = {**scope, "raw_path": path, "path": unquote(path.decode("latin-1"))}

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from agentenv.actors.accounts import Accounts
-from agentenv.errors import Unauthenticated
 from agentenv.http.traffic import access
 from agentenv.http.traffic.request import Headers, Request
 from agentenv.http.traffic.routing import ID_HEADERS, PORT_HEADERS
@@ -55,13 +54,6 @@ def _is_our_secret(name: bytes, value: bytes, sandbox: Sandbox, accounts: Accoun
     """An application in the guest may use the same headers for secrets of its own."""
     if name == access.ENVD_TOKEN_HEADER:
         return access.is_token(value, sandbox.envd_token)
-    return name == b"x-api-key" and (value.startswith(b"e2b_") or _is_key(value, accounts))
-
-
-def _is_key(value: bytes, accounts: Accounts) -> bool:
-    """The operator may choose a key of any shape."""
-    try:
-        accounts.authenticate(value.decode("latin-1"))
-    except Unauthenticated:
-        return False
-    return True
+    if name == b"x-api-key":  # The operator may choose a key of any shape.
+        return value.startswith(b"e2b_") or bool(accounts.key(value.decode("latin-1")))
+    return False
