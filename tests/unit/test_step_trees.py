@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from agentenv.actors.node import _starting
 from agentenv.actors.records import Records
 from agentenv.actors.trajectory.steps import GoBack, Steps
-from agentenv.actors.trajectory.trees import Add, Prune, Trees
+from agentenv.actors.trajectory.trees import Add, Free, Prune, Trees
 from agentenv.errors import Unavailable
 from agentenv.model import Context, Ending, Machine, Origin, Settings, Snapshot
 from agentenv.storage.database import open_database
@@ -41,8 +41,9 @@ class Tree:
         self.head_after_a_crash = self.reopened().head(PARENT)
         raise Unavailable("it failed")
 
-    async def add_step(self):
-        return await self.steps.keeper.ask(Add(self.steps._new_step(PARENT, "manual", SNAPSHOT)), seconds=math.inf)
+    async def add_step(self, **fields):
+        step = replace(self.steps._new_step(PARENT, "manual", SNAPSHOT), **fields)
+        return await self.steps.keeper.ask(Add(step), seconds=math.inf)
 
 
 @pytest.fixture
@@ -79,6 +80,13 @@ async def test_after_a_rollback_that_fails_or_is_cut_off_the_head_says_where_the
     assert tree.steps.trees.head(PARENT) == tree.head_after_a_crash == (first if too_late else second)
     third = await tree.add_step()
     assert tree.steps.trees.head(PARENT) == tree.reopened().head(PARENT) == third
+
+
+async def test_only_a_teams_own_restorable_steps_count_for_it(tree):
+    first, _ = await tree.add_step(size_bytes=100), await tree.add_step(size_bytes=20)
+    assert [tree.steps.trees.kept_bytes(team) for team in ("default", "other")] == [120, 0]
+    await tree.steps.keeper.ask(Free(first))
+    assert tree.steps.trees.kept_bytes("default") == tree.reopened().kept_bytes("default") == 20
 
 
 async def test_a_rollback_that_an_earlier_release_stored_has_happened(tree):

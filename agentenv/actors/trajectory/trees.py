@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, assert_never
@@ -110,6 +110,7 @@ class Trees:
         self._returns = Table(database, "step_returns", _Return)
         self._trees: dict[str, dict[int, Step]] = {}  # By root and number, oldest first.
         self._latest: dict[str, str] = {}  # The last step that each sandbox took.
+        self._kept_bytes: Counter[str] = Counter()  # By root, of the steps that can be restored.
         for step in self._table.all():
             self._index(step)
             self._latest[step.sandbox_id] = step.id
@@ -126,6 +127,10 @@ class Trees:
 
     def kits(self) -> set[str]:
         return {step.snapshot.kit for step in self._table.all() if step.snapshot}
+
+    def kept_bytes(self, team: str) -> int:
+        families = ((self._records.family(root), size) for root, size in self._kept_bytes.items())
+        return sum(size for family, size in families if family and family[0].settings.team == team)
 
     def head(self, sandbox: Sandbox) -> Step | None:
         """The step that the sandbox's present state comes from."""
@@ -188,7 +193,9 @@ class Trees:
         return next(reversed(self._trees.get(root, {})), -1)
 
     def _index(self, step: Step) -> None:
-        self._trees.setdefault(step.root, {})[step.number] = step
+        tree = self._trees.setdefault(step.root, {})
+        self._kept_bytes[step.root] += _kept_bytes(step) - _kept_bytes(tree.get(step.number))
+        tree[step.number] = step
         self._layers.leases.hold(("step", step.id), step.snapshot.layers if step.snapshot else ())
 
     async def _put(self, step: Step) -> None:
@@ -199,9 +206,9 @@ class Trees:
     async def _delete(self, step: Step) -> None:
         await self._table.delete(step.id)
         self._layers.leases.release(("step", step.id))
-        del self._trees[step.root][step.number]
+        self._kept_bytes[step.root] -= _kept_bytes(self._trees[step.root].pop(step.number))
         if not self._trees[step.root]:
-            del self._trees[step.root]
+            del self._trees[step.root], self._kept_bytes[step.root]
 
     async def _prune(self, root: str) -> None:
         self.untidy.discard(root)  # First, since a sandbox may end meanwhile.
@@ -248,6 +255,10 @@ class Trees:
                     needed.add(step.id)
                     room -= not lasts
         return needed
+
+
+def _kept_bytes(step: Step | None) -> int:
+    return step.size_bytes if step and step.snapshot else 0
 
 
 def snapshot_of(step: Step, sandbox: Sandbox) -> Snapshot:
