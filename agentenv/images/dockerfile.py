@@ -24,6 +24,7 @@ from msgspec.structs import replace
 from agentenv.errors import Invalid, TooLarge
 from agentenv.images import steps
 from agentenv.images.build_archives import Archive
+from agentenv.images.oci import DEFAULT_PATH
 from agentenv.images.steps import Action, BadStep, Copy, FromStage, Image, Stage, Step, Uploaded
 from agentenv.model import Context
 
@@ -256,7 +257,7 @@ class _Translator:
         return {self._expand(name): self._expand(value) for name, value in zip(args[::3], args[1::3], strict=True)}
 
     def _expand(self, word: str, *, heredoc: bool = False) -> str:
-        env = {"PATH": steps.DEFAULT_PATH} | self._args | self.context.env
+        env = {"PATH": DEFAULT_PATH} | self._args | self.context.env
         return self._expander.expand(word, env, skip_process_quotes=heredoc)
 
 

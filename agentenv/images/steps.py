@@ -17,7 +17,6 @@ from agentenv.model import Context
 STEPS_MAX = 1000
 ENV_BYTES_MAX = 256 * 1024
 EXPANSION_BYTES_MAX = 2 * 1024 * 1024
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 LOGIN_SHELL = ("/bin/bash", "-l", "-c")  # The agent falls back on /bin/sh.
 
 # A template says here what it runs, so that one built on top of it can start the same.

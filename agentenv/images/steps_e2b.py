@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from agentenv.errors import Invalid
 from agentenv.images import steps
+from agentenv.images.oci import DEFAULT_PATH
 from agentenv.images.steps import Action, AddUser, BadStep, FromTemplate, Image, Stage, Step
 from agentenv.model import Context
 from agentenv.vmm.base_image import USER
@@ -95,7 +96,7 @@ def _home(context: Context) -> str:
 
 def _expand(expander: steps.Expander, context: Context, text: str) -> str:
     """The clients have dealt with quotes and escapes, and left variables to us."""
-    env = {"PATH": steps.DEFAULT_PATH, "HOME": _home(context)} | context.env
+    env = {"PATH": DEFAULT_PATH, "HOME": _home(context)} | context.env
     try:
         return expander.expand(text, env, raw_escapes=True, skip_process_quotes=True)
     except ValueError:  # Such as a password with `${` in it.

@@ -20,11 +20,12 @@ from agentenv import files
 from agentenv.actors.building import build_log
 from agentenv.actors.building.build_log import BuildLog
 from agentenv.actors.building.cache import BuildCache
-from agentenv.actors.building.run import Job, Run, Site, Size, Turns, builders, remove_builder
+from agentenv.actors.building.run import BUILD_KEY, Job, Run, Site, Size, Turns
 from agentenv.actors.building.uploads import Uploads
 from agentenv.actors.imaging.images import Images
 from agentenv.actors.node import Node
 from agentenv.actors.repository import catalog
+from agentenv.actors.sandbox import Kill
 from agentenv.errors import AgentEnvError, Busy, Conflict, Invalid, NotFound
 from agentenv.images.steps import BadStep
 from agentenv.model import Snapshot, Template, new_id
@@ -157,7 +158,7 @@ class Builds:
 
     async def _keep_records(self, mailbox: Mailbox[BuildsMessage]) -> None:
         unfinished = {each.id for each in self._records.values() if each.status == "building"}
-        for build_id in (unfinished | set(builders(self._node).values())) - self._under_way.keys():
+        for build_id in (unfinished | set(self._builders().values())) - self._under_way.keys():
             self._launch(build_id, None)
         while True:
             await self._tidy()
@@ -261,6 +262,8 @@ class Builds:
             if build and under_way.request:
                 with under_way.scope:
                     await self._build(build, under_way.request.job, under_way.log)
+            else:
+                await self._remove_left_builders(build_id)
         except AgentEnvError as error:
             failure = error
         except Exception:
@@ -269,14 +272,22 @@ class Builds:
         finally:
             with trio.CancelScope(shield=True):
                 try:
-                    for sandbox_id, its_build in builders(self._node).items():
-                        if its_build == build_id:
-                            await remove_builder(self._node, sandbox_id)
                     if build and build.status == "building":
                         await self._conclude(build, under_way, failure)
                 finally:
                     del self._under_way[build_id]
                     under_way.ended.set()
+
+    def _builders(self) -> dict[str, str]:
+        """The build of each builder sandbox. They belong to no team, so no user sees them."""
+        teamless = (each for each in self._node.records.sandboxes.all() if not each.settings.team)
+        return {each.id: build_id for each in teamless if (build_id := each.settings.metadata.get(BUILD_KEY))}
+
+    async def _remove_left_builders(self, build_id: str) -> None:
+        for sandbox_id, its_build in self._builders().items():
+            if its_build == build_id:
+                with suppress(AgentEnvError):  # At worst its deadline removes it.
+                    await self._node.sandbox(sandbox_id).ask(Kill())
 
     async def _build(self, build: Build, job: Job, said: BuildLog) -> None:
         assert build.team

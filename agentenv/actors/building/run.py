@@ -6,7 +6,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import assert_never
 
@@ -15,26 +15,26 @@ import trio
 from msgspec.structs import replace
 
 from agentenv.actors import sandbox
-from agentenv.actors.building import cache as build_cache
 from agentenv.actors.building.build_log import BuildLog
-from agentenv.actors.building.cache import BuildCache, CacheMessage
+from agentenv.actors.building.cache import BuildCache, CacheMessage, Keep, Used
 from agentenv.actors.building.guest import BuildGuest
 from agentenv.actors.building.uploads import Uploads
-from agentenv.actors.imaging.images import Credentials, Images
-from agentenv.actors.node import Create, Node
+from agentenv.actors.imaging.images import Images
+from agentenv.actors.node import Node
 from agentenv.actors.stock import BASE
 from agentenv.actors.storage.layer import Lease
-from agentenv.errors import AgentEnvError, Invalid
+from agentenv.errors import Invalid
 from agentenv.images import build_archives, steps
 from agentenv.images.build_archives import Archive, Source
+from agentenv.images.credentials import Credentials
 from agentenv.images.reference import Reference
-from agentenv.model import Context, Lifecycle, Machine, Settings, Snapshot
-from agentenv.net.policy import Policy
-from agentenv.storage import layers as layer_files
+from agentenv.model import Context, Machine, Snapshot
+from agentenv.storage.layers import merge
 from agentenv.supervisor import Address
 from agentenv.tasks import in_thread
 
 E2B_BASE_IMAGES = {f"{host}e2bdev/base{tag}" for host in ("", "docker.io/") for tag in ("", ":latest")}
+BUILD_KEY = "build"  # In a builder's metadata, by which one that a crash has left is found.
 EXPECTED_CLONES = 100  # Of a template. That makes its memory one flat layer, unless it is mostly its base's.
 _CACHE_VERSION = 1  # Raise it when an action comes to mean something else.
 _SPARE_SECONDS = 60  # A builder's own deadline comes after its build's.
@@ -86,20 +86,6 @@ class Job(msgspec.Struct, frozen=True):
     credentials: Credentials | None = None
 
 
-def builders(node: Node) -> dict[str, str]:
-    """The build of each builder sandbox. They belong to no team, so no user sees them."""
-    return {
-        each.id: each.settings.metadata["build"]
-        for each in node.records.sandboxes.all()
-        if not each.settings.team and "build" in each.settings.metadata
-    }
-
-
-async def remove_builder(node: Node, sandbox_id: str) -> None:
-    with trio.CancelScope(shield=True), suppress(AgentEnvError):  # At worst its deadline removes it.
-        await node.sandbox(sandbox_id).ask(sandbox.Kill())
-
-
 async def _do_nothing(_: BuildGuest) -> None:
     pass
 
@@ -114,6 +100,7 @@ class Run:
         self._time_limit = trio.move_on_after(self._config.timeout_secs)
         self._has_turn = False
         self._builder: tuple[str, str] | None = None  # A sandbox, and the snapshot whose state it is in.
+        self._builder_scope = AsyncExitStack()
         self._made: dict[str, Snapshot] = {}  # By this build, so good even if it is forced.
         self._stages: dict[int, Snapshot] = {}
 
@@ -302,7 +289,7 @@ class Run:
         cached = self._made.get(key) or (None if force or self._job.recipe.force else self._site.cache.get(key))
         if cached:
             lease.hold(cached.layers)
-            await self._site.cache_keeper.ask(build_cache.Used(key))
+            await self._site.cache_keeper.ask(Used(key))
             if announce:
                 self._log.say("Cached")
             return cached
@@ -316,7 +303,7 @@ class Run:
         if final:
             await self._dismiss()
             snapshot = await self._with_one_delta(snapshot)
-        await self._site.cache_keeper.ask(build_cache.Keep(key, snapshot))
+        await self._site.cache_keeper.ask(Keep(key, snapshot))
         self._made[key] = snapshot
         return snapshot
 
@@ -325,24 +312,22 @@ class Run:
         if len(snapshot.memory) <= 2:
             return snapshot
         layers, merged = self._node.layers, self._lease().new_layer()
-        await in_thread(layer_files.merge, layers.paths(snapshot.memory[1:]), layers.path(merged))
+        await in_thread(merge, layers.paths(snapshot.memory[1:]), layers.path(merged))
         return replace(snapshot, memory=(snapshot.memory[0], merged))
 
     async def _guest_at(self, snapshot: Snapshot) -> BuildGuest:
         if not self._builder or self._builder[1] != snapshot.id:
             await self._dismiss()
             await self._take_turn()
-            settings = Settings(
-                team="",
-                template_id=self._id,
-                metadata={"build": self._id},
-                lifecycle=Lifecycle("kill"),
-                egress=Policy(allow_internet=self._config.allow_internet),
+            builder = self._node.scratch_sandbox(
+                replace(snapshot, context=Context()),
+                self._id,
+                self._config.timeout_secs + _SPARE_SECONDS,
+                metadata={BUILD_KEY: self._id},
+                allow_internet=self._config.allow_internet,
             )
-            seconds = self._config.timeout_secs + _SPARE_SECONDS
-            create = Create(replace(snapshot, context=Context()), settings, {}, seconds, popular=False)
             with trio.CancelScope(shield=True):  # Or it would be made, and nobody would know.
-                self._builder = (await self._node.address.ask(create)).id, snapshot.id
+                self._builder = await self._builder_scope.enter_async_context(builder), snapshot.id
         assert self._builder
         return BuildGuest(await self._node.open_guest(self._builder[0]), self._log, self._config)
 
@@ -356,9 +341,8 @@ class Run:
             self._has_turn, self._time_limit.deadline = True, trio.current_time() + seconds_left
 
     async def _dismiss(self) -> None:
-        builder, self._builder = self._builder, None
-        if builder:
-            await remove_builder(self._node, builder[0])
+        self._builder = None
+        await self._builder_scope.aclose()
 
     def _lease(self) -> Lease:
         return self._held.enter_context(self._node.layers.lease())

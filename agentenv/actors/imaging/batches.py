@@ -9,7 +9,6 @@ from functools import partial
 from typing import Literal
 
 import msgspec
-import trio
 from msgspec.structs import replace
 
 from agentenv.actors.imaging.layers import Progress
@@ -21,6 +20,7 @@ from agentenv.images.reference import Reference
 from agentenv.images.requests import ImageDisk, Wanted
 from agentenv.model import DEFAULT_TAG, Snapshot, new_id
 from agentenv.supervisor import Mailbox, Restarts, Supervisor
+from agentenv.tasks import for_each
 
 RUNNING_PER_TEAM_MAX = 8
 FINISHED_PER_TEAM_KEPT = 32
@@ -90,15 +90,9 @@ class Batches:
         return batch
 
     async def _run(self, batch: Batch, _: Mailbox[None]) -> None:
-        async def work() -> None:
-            for item in queue:
-                if item.status in ("waiting", "working"):  # The latter if this actor has been restarted.
-                    await self._make_template(batch.team, item)
-
-        queue = iter(batch.items)
-        async with trio.open_nursery() as nursery:
-            for _worker in range(batch.parallelism):
-                nursery.start_soon(work)
+        # One is at work only if this actor has been restarted. Each is looked at in its turn, so a cancel holds.
+        unfinished = (item for item in batch.items if item.status in ("waiting", "working"))
+        await for_each(unfinished, partial(self._make_template, batch.team), at_once=batch.parallelism)
 
     async def _make_template(self, team: str, item: Item) -> None:
         node = self._node

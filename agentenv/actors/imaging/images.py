@@ -24,10 +24,9 @@ from agentenv.actors.storage.layer import Lease
 from agentenv.errors import AgentEnvError, Invalid, OverQuota
 from agentenv.guest import wire
 from agentenv.images import archive, oci, registry
-from agentenv.images.credentials import Credentials as Credentials
+from agentenv.images.credentials import Credentials
 from agentenv.images.reference import Reference
-from agentenv.images.requests import ImageDisk as ImageDisk
-from agentenv.images.requests import Wanted
+from agentenv.images.requests import ImageDisk, Wanted
 from agentenv.model import Context, Drive, Machine, Snapshot
 from agentenv.supervisor import Mailbox, Message
 from agentenv.tasks import gather

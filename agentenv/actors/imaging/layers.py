@@ -15,7 +15,7 @@ from agentenv.images import conversion, geometry, oci
 from agentenv.images.geometry import GROUP_BYTES, GROUPS_MAX
 from agentenv.images.settings import ImageConfig
 from agentenv.model import LayerId, Stack
-from agentenv.storage import layers as layer_files
+from agentenv.storage.layers import merge, virtual_bytes
 from agentenv.tasks import in_thread
 
 SHARED_DEPTH_MAX = 16  # Layers above are merged, which leaves a sandbox room for captures before it must merge.
@@ -53,17 +53,17 @@ class ImageLayers:
         if len(stack) <= SHARED_DEPTH_MAX + 1:
             return stack
 
-        async def merge(target: Path) -> None:
+        async def merge_top(target: Path) -> None:
             async with self._slot(use.team):
                 progress(f"merging the top {len(stack) - SHARED_DEPTH_MAX} layers")
                 paths = self._layers.paths(stack[SHARED_DEPTH_MAX:])
-                await in_thread(layer_files.merge, paths, target)
+                await in_thread(merge, paths, target)
 
-        return stack[:SHARED_DEPTH_MAX] + (await use.layer(f"{stack[-1]}/merged", merge)).layers
+        return stack[:SHARED_DEPTH_MAX] + (await use.layer(f"{stack[-1]}/merged", merge_top)).layers
 
     async def sized(self, use: Use, stack: Stack, disk_mib: int | None) -> tuple[Stack, int]:
         """A disk of what `convert` gave, and its size."""
-        needed_mib = await in_thread(layer_files.virtual_bytes, self._layers.path(stack[-1])) >> 20
+        needed_mib = await in_thread(virtual_bytes, self._layers.path(stack[-1])) >> 20
         disk_mib = disk_mib or max(self._default_disk_mib, -(-(needed_mib + FREE_MIB_MIN) // 1024) * 1024)
         if not needed_mib <= disk_mib <= GROUPS_MAX * GROUP_BYTES >> 20:
             sizes = f"{needed_mib} to {GROUPS_MAX * GROUP_BYTES >> 20} MiB"

@@ -11,9 +11,9 @@ from agentenv.errors import Damaged, Invalid, TooLarge
 from agentenv.images import oci, registry
 from agentenv.images.credentials import Credentials
 from agentenv.model import Stack, new_id
-from agentenv.storage import layers as layer_files
 from agentenv.storage import remote
 from agentenv.storage.fetching import Blob, InRegistry
+from agentenv.storage.layers import stored_bytes, virtual_bytes
 from agentenv.storage.protocol import DEVICE_BYTES_MAX
 from agentenv.storage.settings import Login
 from agentenv.tasks import in_thread
@@ -23,7 +23,7 @@ _PREFIX = "containerd.io/snapshot/overlaybd/"
 
 async def native_layers(source: registry.Repository, image: oci.Image) -> list[oci.Descriptor]:
     """The layers that hold its disk, or none if it is an ordinary image."""
-    content = await source.document(oci.Descriptor(image.digest, 0, oci.MANIFEST_TYPES[1]))
+    content = await source.document(oci.Descriptor(image.digest, 0, oci.IMAGE_MANIFEST))
     layers = oci.decode(content, oci.Manifest, "the image's manifest").layers or ()
     with_data = [each for each in layers if _note(each, "acceleration-layer") != "yes"]
     native = [each for each in with_data if _is_native(each)]
@@ -62,7 +62,7 @@ async def native_disk(
             stack += (await use.layer(key, write)).layers
         except Damaged as error:
             raise Invalid(f"layer {layer.digest}: {error}") from None
-    size_bytes = max([await in_thread(layer_files.virtual_bytes, path) for path in node.layers.paths(stack)])
+    size_bytes = max([await in_thread(virtual_bytes, path) for path in node.layers.paths(stack)])
     size_mib = -(-size_bytes // 2**20)
     if not 64 <= size_mib <= DEVICE_BYTES_MAX >> 20 or disk_mib not in (None, size_mib):
         raise Invalid(f"this overlaybd image has a disk of {size_mib} MiB, which cannot be used or resized as asked")
@@ -79,7 +79,7 @@ async def _download(node: Node, blob: Blob, credentials: Credentials, target: Pa
     try:
         await node.storage.set_login(place.login, Login(credentials.username, credentials.password))
         await in_thread(remote.link, Blob(place, blob.digest, blob.size), target)
-        if (size := blob.size + await in_thread(layer_files.stored_bytes, target)) > node.config.image.bytes_max:
+        if (size := blob.size + await in_thread(stored_bytes, target)) > node.config.image.bytes_max:
             raise TooLarge(f"layer {blob.digest} is larger than image.max_size_gb")
         node.check_room(size)
         await in_thread(remote.download, target)

@@ -24,9 +24,9 @@ from agentenv.actors.storage.layer import Lease
 from agentenv.errors import Conflict, Damaged, Invalid, NotFound, TooLarge
 from agentenv.images.snapshot_file import MANIFEST, Part, Parts
 from agentenv.model import DiskMib, LayerId, Snapshot, Stack, Template
-from agentenv.storage import layers as layer_files
 from agentenv.storage import lsmt, remote
 from agentenv.storage.fetching import Blob, InFile
+from agentenv.storage.layers import stored_bytes, virtual_bytes
 from agentenv.storage.packing import Packed
 from agentenv.tasks import in_thread
 from agentenv.vmm.driver import STATE_BYTES_MAX
@@ -100,12 +100,12 @@ class Transfers:
                     if layer == wanted.device_state:
                         await in_thread(_keep_state, packed, target)
                         continue
-                    stored_bytes = await in_thread(_link_checked, blob, target, layer, wanted)
-                    if stored_bytes <= room:
-                        self._node.check_room(stored_bytes)
+                    size = await in_thread(_link_checked, blob, target, layer, wanted)
+                    if size <= room:
+                        self._node.check_room(size)
                         await in_thread(remote.download, target)
                     # An index, or data in scattered sectors, can take far more of the disk than the data's size.
-                    if (room := room - max(stored_bytes, target.stat().st_blocks * 512)) < 0:
+                    if (room := room - max(size, target.stat().st_blocks * 512)) < 0:
                         raise TooLarge("unpacked, the snapshot is larger than image.max_size_gb")
                 except Damaged as error:
                     raise Invalid(f"the blob {part.name}: {error}") from None
@@ -121,13 +121,13 @@ def _keep_state(packed: Path, target: Path) -> None:
 def _link_checked(blob: Blob, target: Path, layer: LayerId, snapshot: Snapshot) -> int:
     """Returns how large the layer will be once it is unpacked."""
     remote.link(blob, target)
-    size = layer_files.virtual_bytes(target)
+    size = virtual_bytes(target)
     disks_mib = (snapshot.machine.disk_mib, *(drive.size_mib for drive in snapshot.drives))
     if layer in snapshot.memory and size != snapshot.machine.memory_mib << 20:
         raise Damaged("it has not the size of the machine's memory")
     if any(layer in stack and size > mib << 20 for stack, mib in zip(snapshot.disks, disks_mib, strict=True)):
         raise Damaged("it is larger than its disk")
-    return layer_files.stored_bytes(target)
+    return stored_bytes(target)
 
 
 def _renamed(snapshot: Snapshot, ours: dict[LayerId, LayerId]) -> Snapshot:
