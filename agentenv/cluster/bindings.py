@@ -21,7 +21,7 @@ from agentenv.cluster.protocol import Bind, Binding, Limits
 from agentenv.cluster.rpc import Schedulers
 from agentenv.errors import AgentEnvError, Conflict, NotFound, Unavailable
 from agentenv.model import Ending, Sandbox
-from agentenv.tasks import gather
+from agentenv.tasks import for_each
 from agentenv.vmm import process
 
 BINDS_AT_ONCE = 16
@@ -99,14 +99,12 @@ class Bindings:
             )
             chosen = (*(each for each in records if not each.ending), *ended[-ENDINGS_REBOUND:])
             waiting |= {each.id: each.settings.team for each in chosen if each.settings.team}
-        turns = iter(waiting.items())
 
-        async def work() -> None:
-            for sandbox_id, team in turns:
-                async with self._locks.setdefault(sandbox_id, trio.Lock()):
-                    await self._bind_record(sandbox_id, team)
+        async def bind(sandbox_id: str) -> None:
+            async with self._locks.setdefault(sandbox_id, trio.Lock()):
+                await self._bind_record(sandbox_id, waiting[sandbox_id])
 
-        await gather(*[work] * min(BINDS_AT_ONCE, len(waiting)))
+        await for_each(waiting, bind, at_once=min(BINDS_AT_ONCE, len(waiting)))
         for sandbox_id in list(self._lost):
             await self._end_lost(sandbox_id)
         self._lapses_settled = lapses

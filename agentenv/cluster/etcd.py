@@ -118,7 +118,8 @@ class Etcd:
                 response = await self._http.post(f"{endpoint.rstrip('/')}/v3/{path}", content=msgspec.json.encode(body))
                 if response.is_success:
                     return msgspec.json.decode(response.content, type=_Reply, strict=False)
-                causes.append(f"{endpoint}: {response.status_code} {response.text[:200]}")
+                hint = "; start it with --enable-grpc-gateway" * response.text.startswith("404 page not found")
+                causes.append(f"{endpoint}: {response.status_code} {response.text[:200].strip()}{hint}")
             except (httpx.HTTPError, ssl.SSLError, msgspec.DecodeError) as error:
                 causes.append(f"{endpoint}: {str(error) or type(error).__name__}")
             self._endpoints.sort(key=endpoint.__eq__)

@@ -10,7 +10,7 @@ import httpx
 import structlog
 import trio
 
-from agentenv.actors.repository.sharing import repeat
+from agentenv.actors.rounds import Rounds, repeat
 from agentenv.actors.services import Services
 from agentenv.actors.vm import host_name
 from agentenv.actors.volumes import Volume
@@ -82,7 +82,7 @@ class Membership:
         node.catalog.on_change = partial(self._neighbours.tell, TemplatesChanged())
         node.volumes.share(self._neighbours.accounts.table("volumes", Volume), self._name)
         node.volumes.gateway = partial(ForwardingGateway, node.volumes, self._neighbours.call_volume)
-        node.supervisor.child("bindings", self._keep_settled)
+        node.supervisor.child("bindings", partial(repeat, self._settle, RETRY_SECONDS, at_once=True))
         self.supervisor = Supervisor()  # Apart from the node's, which starts later and may restart.
         self.supervisor.child("heartbeat", self._keep_lease)
         if node.config.p2p.enabled and not node.config.p2p.peers:
@@ -109,15 +109,9 @@ class Membership:
         return watchdog.now() < self._allowed_until
 
     async def _keep_lease(self, _: Mailbox[None]) -> None:
-        complaint = ""
+        beats = Rounds(self._beat, "cannot renew the lease")
         while True:
-            try:
-                await self._beat()
-                complaint = ""
-            except AgentEnvError as error:
-                if complaint != (complaint := str(error)):
-                    log.warning("cannot renew the lease", error=complaint)
-            is_steady = self._has_lease() and self._is_serving and not complaint
+            is_steady = await beats.try_one() and self._has_lease() and self._is_serving
             await trio.sleep(self._beat_seconds if is_steady else RETRY_SECONDS)
 
     async def _beat(self) -> None:
@@ -141,15 +135,9 @@ class Membership:
                 await in_thread(watchdog.allow_until, home, f"{host_name(home)}-", self._leased_until)
                 self._allowed_until = self._leased_until
 
-    async def _keep_settled(self, mailbox: Mailbox[None]) -> None:
-        mailbox.ready()
-        while True:
-            if watchdog.now() < self._leased_until:
-                try:
-                    await self._bindings.settle()
-                except AgentEnvError as error:
-                    log.warning("cannot bring the bindings up to date yet", error=str(error))
-            await trio.sleep(RETRY_SECONDS)
+    async def _settle(self) -> None:
+        if watchdog.now() < self._leased_until:
+            await self._bindings.settle()
 
     async def _describe(self) -> Member:
         node, held = self._node, await self._services.sharing.snapshots_held()
@@ -161,9 +149,7 @@ class Membership:
         templates = [each for each in node.catalog.templates.values() if not held.isdisjoint(each.tags.values())]
         templates.sort(key=lambda each: (each.team is not None, -each.created_at))
         names = {name for each in templates[:TEMPLATES_REPORTED_MAX] for name in (each.id, each.name) if name}
-        memory = node.admission.memory.measure()
-        available_mib = memory.available_mib - node.admission.reserve_mib(memory) - node.admission.wanted_mib
-        place = Place(self._name, "", status)
+        place, available_mib = Place(self._name, "", status), node.admission.spare_mib()
         return Member(place=place, home=node.holdings.node_id, available_mib=available_mib, templates=tuple(names))
 
     async def _list_peers(self) -> None:

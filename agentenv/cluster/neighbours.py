@@ -23,7 +23,7 @@ from agentenv.http.traffic.access import Signature
 from agentenv.http.traffic.request import Request
 from agentenv.http.traffic.tasks import map_in_turns
 from agentenv.model import Sandbox
-from agentenv.tasks import gather
+from agentenv.tasks import for_each
 
 PATH = "/cluster"
 QUICK_SECONDS = 3
@@ -163,9 +163,7 @@ class Neighbours:
     async def place_fork(self, request: Start) -> Sandbox:
         """Here if it fits without a wait, and otherwise on another node if one will have it."""
         node, sandbox = self._node, request.sandbox
-        memory = node.admission.memory.measure()
-        spare_mib = memory.available_mib - node.admission.reserve_mib(memory) - node.admission.wanted_mib
-        if spare_mib < CLONE_MIB * (self._forks_starting + 1):
+        if node.admission.spare_mib() < CLONE_MIB * (self._forks_starting + 1):
             if await self.spare_node():
                 await node.layers.publish(sandbox.snapshot.layers)
             if reply := await self._ask_a_spare(StartFork(sandbox, request.clones)):
@@ -178,16 +176,15 @@ class Neighbours:
 
     async def move_drained(self, now: float) -> None:
         """Those that no node takes now still resume at their next request."""
+
+        async def move(sandbox: Sandbox) -> None:
+            try:
+                await self._ask_a_spare(Wake(sandbox.id, sandbox.settings.team))
+            except AgentEnvError as error:
+                log.warning("cannot move a sandbox yet", sandbox=sandbox.id, error=str(error))
+
         drained = (each for each in self._node.records.sandboxes.all() if each.is_drained(now) and each.offer == "made")
-
-        async def work() -> None:
-            for each in drained:
-                try:
-                    await self._ask_a_spare(Wake(each.id, each.settings.team))
-                except AgentEnvError as error:
-                    log.warning("cannot move a sandbox yet", sandbox=each.id, error=str(error))
-
-        await gather(*[work] * MOVES_AT_ONCE)
+        await for_each(drained, move, at_once=MOVES_AT_ONCE)
 
     async def _ask_a_spare(self, message: StartFork | Wake) -> bytes | None:
         tried: list[str] = []
@@ -200,22 +197,20 @@ class Neighbours:
 
     async def _ask_all(self, message: Message) -> Place | None:
         """The first that says yes. If none does and some did not answer, that is an error."""
-        waiting = (each for each in await self._schedulers.ask(ListNodes()) if each.id != self._name)
+        others = [each for each in await self._schedulers.ask(ListNodes()) if each.id != self._name]
         found: list[Place] = []
         failures: list[AgentEnvError] = []
 
-        async def work() -> None:
-            for place in waiting:
-                try:
-                    if await self._ask(place, message, QUICK_SECONDS) == b"true":
-                        found.append(place)
-                        nursery.cancel_scope.cancel()
-                except AgentEnvError as error:
-                    failures.append(error)
+        async def ask(place: Place) -> None:
+            try:
+                if await self._ask(place, message, QUICK_SECONDS) == b"true":
+                    found.append(place)
+                    asking.cancel()
+            except AgentEnvError as error:
+                failures.append(error)
 
-        async with trio.open_nursery() as nursery:
-            for _ in range(ASKED_AT_ONCE):
-                nursery.start_soon(work)
+        with trio.CancelScope() as asking:
+            await for_each(others, ask, at_once=min(ASKED_AT_ONCE, len(others)))
         if failures and not found:
             raise Unavailable(str(failures[0]))
         return found[0] if found else None

@@ -20,7 +20,7 @@ from agentenv.cluster.trust import Trust
 from agentenv.errors import AgentEnvError, Invalid, NotFound, Unauthenticated, Unavailable
 from agentenv.http.traffic.request import Request
 from agentenv.http.traffic.routing import Router
-from agentenv.tasks import gather, ungrouped
+from agentenv.tasks import for_each, ungrouped
 
 NODE_HEADER = b"x-agentenv-node-id"
 HOPS_MAX = 10
@@ -109,14 +109,13 @@ class Passage:
         await self._pass(place, replace(self._hop, pinned=True))
 
     async def _to_all(self, merger: listings.Merger) -> None:
-        waiting, hop = iter(self._guesses.places.values()), replace(self._hop, pinned=True)
+        places, hop = self._guesses.places.values(), replace(self._hop, pinned=True)
         answers: dict[Place, _Answer] = {}
 
-        async def work() -> None:
-            for place in waiting:
-                answers[place] = await self._fetch(place, hop)
+        async def ask(place: Place) -> None:
+            answers[place] = await self._fetch(place, hop)
 
-        await gather(*[work] * min(MERGED_AT_ONCE, len(self._guesses.places)))
+        await for_each(places, ask, at_once=min(MERGED_AT_ONCE, len(places)))
         if not answers:
             raise Unavailable("no node is ready")
         if refusal := next((each for each in answers.values() if each.head.status_code != 200), None):
@@ -290,11 +289,12 @@ async def _join(client: Link, node: Link) -> None:
         nursery.start_soon(carry, node, client)
 
 
-async def refuse(client: Link, error: AgentEnvError, *, with_body: bool = True) -> None:
+async def refuse(client: Link, error: AgentEnvError, *, with_body: bool = True, closing: bool = False) -> None:
     """If an answer has begun, all that is left is to cut it short."""
     if client.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
         body = {"code": error.status, "message": str(error)} if with_body else None
-        await _reply(client, error.status, body, {"Retry-After": "1"} if isinstance(error, Unavailable) else {})
+        headers = {"Retry-After": "1"} if isinstance(error, Unavailable) else {}
+        await _reply(client, error.status, body, headers | ({"Connection": "close"} if closing else {}))
 
 
 async def _reply(client: Link, status: int, value: object, headers: Mapping[str, str]) -> None:

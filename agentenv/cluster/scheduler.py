@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import structlog
 import trio
 from msgspec.structs import replace
 
-from agentenv.actors.repository.sharing import repeat
+from agentenv.actors.rounds import Rounds, repeat
 from agentenv.cluster import protocol, rpc
 from agentenv.cluster.discovery import Discovery
 from agentenv.cluster.etcd import Entry, Etcd, Operation, Outcome
@@ -30,9 +30,16 @@ ACCOUNTS_PER_REPLY = 500
 # How long etcd remembers what became of a sandbox. A lost one's node must still find that out when it returns.
 KEPT_SECONDS = {"ended": 3600, "lost": 90 * 24 * 3600}
 SHARED_LEASE_SECONDS = 600  # Those that end within this time share a lease.
+SHARED_LEASE_KEYS_MAX = 1000  # etcd deletes all of a lease's keys in one transaction, and takes no write meanwhile.
 
 T = TypeVar("T")
 log = structlog.get_logger()
+
+
+class _SharedLease(NamedTuple):
+    id: int
+    open_until: float
+    keys: int
 
 
 async def run(config: Config) -> None:
@@ -44,13 +51,9 @@ async def run(config: Config) -> None:
             ("discovery", scheduler.discover, DISCOVER_SECONDS),
             ("etcd", scheduler.follow, FOLLOW_SECONDS),
         ):
-            while True:
-                try:
-                    await job()
-                    break
-                except Unavailable as error:
-                    log.warning("cannot start yet", error=str(error))
-                    await trio.sleep(DISCOVER_SECONDS)
+            first = Rounds(job, "cannot start yet")
+            while not await first.try_one():  # noqa: ASYNC110
+                await trio.sleep(DISCOVER_SECONDS)
             tree.child(name, partial(repeat, job, seconds))
         nursery.start_soon(tree)
         log.info("listening", address=config.scheduler.grpc_listen_addr, strategy=config.scheduler.strategy)
@@ -65,7 +68,7 @@ class Scheduler:
         self._members: dict[str, Member] = {}
         self._followed_revision = self._accounts_revision = 0
         self._in_touch_since = math.inf
-        self._leases: dict[str, tuple[int, float]] = {}
+        self._leases: dict[str, _SharedLease] = {}
         self.handlers: dict[type, Callable[..., object]] = {
             protocol.Heartbeat: self._heartbeat,
             protocol.Leave: self._leave,
@@ -147,15 +150,17 @@ class Scheduler:
         etcd, wanted, limits = self._etcd, request.binding, request.limits
         counts = [etcd.count(f"{folder}/{wanted.team}") for folder in ("running", "live") if limits]
         writes = await self._writes(request.sandbox_id, wanted, request.memory_mib)
-        seen = None
+        key = f"bindings/{request.sandbox_id}"
+        seen = None if request.is_new else await etcd.get(key)  # Even a transaction that fails waits for etcd's disks.
         for _ in range(SWAPS_MAX):
-            outcome = await etcd.commit_if(f"bindings/{request.sandbox_id}", seen, *writes, *counts)
-            if outcome.succeeded:
-                return Bound(wanted, await self._passed(wanted.team, limits, outcome) if limits else "")
-            if seen := next(iter(outcome.ranges[0].kvs), None):
+            if seen:
                 old = _decode(seen, Binding)
                 if old.state == "lost" or old.epoch > wanted.epoch or (request.is_new and old.node != wanted.node):
                     return Bound(old)
+            outcome = await etcd.commit_if(key, seen, *writes, *counts)
+            if outcome.succeeded:
+                return Bound(wanted, await self._passed(wanted.team, limits, outcome) if limits else "")
+            seen = next(iter(outcome.ranges[0].kvs), None)
         raise Unavailable("others keep changing the sandbox's binding")
 
     async def _writes(self, sandbox_id: str, binding: Binding, memory_mib: int = 0) -> list[Operation]:
@@ -174,11 +179,12 @@ class Scheduler:
         ]
 
     async def _lease(self, state: str) -> int:
-        lease, until = self._leases.get(state, (0, -math.inf))
-        if until < trio.current_time():
-            lease = await self._etcd.grant(KEPT_SECONDS[state] + SHARED_LEASE_SECONDS)
-            self._leases[state] = lease, trio.current_time() + SHARED_LEASE_SECONDS
-        return lease
+        lease = self._leases.get(state)
+        if not lease or lease.open_until < trio.current_time() or lease.keys >= SHARED_LEASE_KEYS_MAX:
+            granted = await self._etcd.grant(KEPT_SECONDS[state] + SHARED_LEASE_SECONDS)
+            lease = _SharedLease(granted, trio.current_time() + SHARED_LEASE_SECONDS, 0)
+        self._leases[state] = lease._replace(keys=lease.keys + 1)
+        return lease.id
 
     async def _passed(self, team: str, limits: protocol.Limits, outcome: Outcome) -> str:
         """Counted as of the write itself, so that of many at once exactly the first ones get in."""
@@ -220,14 +226,11 @@ class Scheduler:
         etcd, key = self._etcd, f"keepers/{request.duty}/{request.team}"
         for _ in range(SWAPS_MAX):
             seen = await etcd.get(key)
-            if (
-                keeper := await self._member(seen.value.decode()) if seen else None
-            ) and keeper.place.status != "draining":
+            keeper = await self._member(seen.value.decode()) if seen else None
+            if keeper and keeper.place.status != "draining":
                 return keeper.place
-            if (
-                not request.candidate
-                or (await etcd.commit_if(key, seen, etcd.put(key, request.candidate.encode()))).succeeded
-            ):
+            appointment = etcd.put(key, request.candidate.encode())
+            if not request.candidate or (await etcd.commit_if(key, seen, appointment)).succeeded:
                 return None
         raise Unavailable("others keep changing the team's node")
 

@@ -53,7 +53,7 @@ def running(command, log, **options):
 
 
 @contextmanager
-def running_etcd():
+def running_etcd(*flags):
     """Gives its URL."""
     url, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
     options = {
@@ -63,7 +63,7 @@ def running_etcd():
         "initial-advertise-peer-urls": peer,
         "initial-cluster": f"default={peer}",
     }
-    command = [BIN / "etcd", *(f"--{key}={value}" for key, value in options.items())]
+    command = [BIN / "etcd", *flags, *(f"--{key}={value}" for key, value in options.items())]
     with tempfile.TemporaryDirectory(dir=CACHE, prefix="etcd-") as name, running(command, Path(name, "log"), cwd=name):
         eventually(lambda: answers(f"{url}/health"), 60)
         yield url

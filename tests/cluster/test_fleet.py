@@ -7,6 +7,7 @@ import ssl
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -215,6 +216,22 @@ def test_a_gateway_serves_tls_and_nodes_know_it(fleet, api, sandbox, tmp_path):
             )
             http.post("/files?path=/tmp/data", content=data, headers=envd).raise_for_status()
             assert http.get("/files?path=/tmp/data", headers=envd).content == data
+    finally:
+        gateway.kill()
+
+
+def test_a_gateway_refuses_connections_past_its_limit_and_serves_the_others(fleet, tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    config = fleet.gateways[0].config.replace("0.0.0.0:8080", address)
+    gateway = Part("gateway", tmp_path, address, config, fleet.variables, ("prlimit", "--nofile=90"))
+    try:
+        gateway.start()
+        with ExitStack() as stack:
+            clients = [stack.enter_context(httpx.Client(base_url=gateway.url, verify=False)) for _ in range(31)]
+            answers = [each.get("/health") for each in clients]
+            assert "limit of 30 connections" in answers[-1].json()["message"]
+            assert (answers[-1].status_code, clients[0].get("/health").status_code) == (503, 204)
+        gateway.wait()
     finally:
         gateway.kill()
 

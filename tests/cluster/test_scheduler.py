@@ -1,10 +1,12 @@
 """A scheduler on a real etcd, with requests that come late, a copy that is behind, and an etcd that has gone back."""
 
+from collections import Counter
 from contextlib import aclosing
 from functools import partial
 
 import pytest
 import trio
+from msgspec.structs import replace
 
 from agentenv.cluster import rpc
 from agentenv.cluster.etcd import Etcd
@@ -93,6 +95,20 @@ async def test_what_ran_on_a_node_that_is_gone_uses_up_no_quota(scheduler):
     await ask(scheduler, Bind("lost", running_on("gone", "other")))
     binds = (Bind(name, running_on("a", "home"), limits=Limits(sandboxes=1)) for name in ("one", "two"))
     assert [(await ask(scheduler, each)).over for each in binds] == ["", "sandboxes"]
+
+
+async def test_no_lease_is_shared_by_more_endings_than_etcd_can_delete_at_once(scheduler, monkeypatch):
+    monkeypatch.setattr("agentenv.cluster.scheduler.SHARED_LEASE_KEYS_MAX", 2)
+    for name in "abcde":
+        await ask(scheduler, Bind(name, replace(running_on("a", "home"), state="ended")))
+    assert list(Counter(each.lease for each in await scheduler._etcd.list("bindings")).values()) == [2, 2, 1]
+
+
+async def test_an_etcd_without_its_json_gateway_is_told_how_to_get_one():
+    with running_etcd("--enable-grpc-gateway=false") as url:
+        async with aclosing(Etcd(EtcdConfig((url,)))) as etcd:
+            with pytest.raises(Unavailable, match="start it with --enable-grpc-gateway"):
+                await etcd.get("some")
 
 
 async def test_behind_one_address_a_scheduler_that_has_lost_etcd_is_left_for_another(nursery):

@@ -8,7 +8,7 @@ import trio
 
 from agentenv.actors.node import ROUND_SECONDS, Node
 from agentenv.actors.repository import catalog
-from agentenv.actors.repository.sharing import repeat
+from agentenv.actors.rounds import repeat
 from agentenv.errors import Conflict, NoSpace, NotFound
 from agentenv.storage import garbage, kits
 from agentenv.storage.objects import Directory

@@ -2,23 +2,20 @@
 
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Literal
 
 import msgspec
-import structlog
-import trio
 
 from agentenv.actors.node import Node
-from agentenv.errors import AgentEnvError, Invalid
+from agentenv.actors.rounds import repeat
+from agentenv.errors import Invalid
 from agentenv.storage import fetching
 from agentenv.storage.objects import Directory
-from agentenv.supervisor import Mailbox
 from agentenv.tasks import in_thread
 
 ROUND_SECONDS = 2  # Also how soon a fetcher that was killed is back for its peers.
 SECRET_KEY = "peers.json"
-
-log = structlog.get_logger()
 
 
 class Secret(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,20 +34,7 @@ class Peers:
         if config.enabled:
             if not node.repository.shared:
                 raise Invalid("p2p.enabled needs a shared repository; see [snapshot] and [backend]")
-            node.supervisor.child("peers", self._run)
-
-    async def _run(self, mailbox: Mailbox[None]) -> None:
-        failure = ""
-        while True:
-            try:
-                await self._meet()
-                failure = ""
-            except AgentEnvError as error:
-                if str(error) != failure:
-                    log.error("cannot join the peers; reading the repository alone", error=str(error))
-                failure = str(error)
-            mailbox.ready()
-            await trio.sleep(ROUND_SECONDS)
+            node.supervisor.child("peers", partial(repeat, self._meet, ROUND_SECONDS, at_once=True))
 
     async def _meet(self) -> None:
         repository, config = self._node.repository, self._node.config

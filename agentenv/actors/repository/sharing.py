@@ -2,23 +2,21 @@
 
 import os
 import re
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
 import structlog
-import trio
 
 from agentenv.actors import sandbox
 from agentenv.actors.node import Node
 from agentenv.actors.repository import catalog
 from agentenv.actors.repository.peers import Peers
 from agentenv.actors.repository.traces import Traces
+from agentenv.actors.rounds import repeat
 from agentenv.errors import AgentEnvError, Conflict, Invalid, NotFound
 from agentenv.model import Sandbox, Snapshot, Template
 from agentenv.storage.repository import Custody, Known
-from agentenv.supervisor import Mailbox
-from agentenv.tasks import gather, in_thread
+from agentenv.tasks import for_each, in_thread
 
 OFFERS_AT_ONCE = 4
 
@@ -79,19 +77,17 @@ class Sharing:
         return not (self._shared and paused.settings.volumes) or self._node.volumes.are_shared
 
     async def _upload(self) -> None:
+        async def upload(paused: Sandbox) -> None:
+            try:
+                await self.offer(paused.id)
+            except (Conflict, NotFound):
+                pass  # It has been resumed or killed meanwhile.
+            except AgentEnvError as error:
+                log.warning("cannot upload a paused sandbox yet", sandbox=paused.id, error=str(error))
+
         sandboxes = self._node.records.sandboxes.all()
         waiting = (each for each in sandboxes if each.state == "paused" and self.may_leave(each))
-
-        async def work() -> None:
-            for each in waiting:
-                try:
-                    await self.offer(each.id)
-                except (Conflict, NotFound):
-                    pass  # It has been resumed or killed meanwhile.
-                except AgentEnvError as error:
-                    log.warning("cannot upload a paused sandbox yet", sandbox=each.id, error=str(error))
-
-        await gather(*[work] * OFFERS_AT_ONCE)
+        await for_each(waiting, upload, at_once=OFFERS_AT_ONCE)
 
     async def follow(self) -> None:
         node = self._node
@@ -108,14 +104,3 @@ class Sharing:
         # After a restart of the server, no lease names what a device has sealed since its sandbox's last record.
         served = {layer for stack in (await node.storage.devices()).values() for layer in stack}
         await node.layers.evict(int(node.config.snapshot.local_cache_max_gb * 2**30), served)
-
-
-async def repeat(job: Callable[[], Awaitable[object]], seconds: float, mailbox: Mailbox[None]) -> None:
-    """An actor that does a job again and again, through outages."""
-    mailbox.ready()
-    while True:
-        await trio.sleep(seconds)
-        try:
-            await job()
-        except AgentEnvError as error:
-            log.warning("a round failed; the next one tries again", actor=mailbox.name, error=str(error))
