@@ -21,9 +21,8 @@ from agentenv.cluster.volumes import RemoteCallers
 from agentenv.errors import AgentEnvError, Busy, OverQuota, Unavailable
 from agentenv.http.traffic.access import Signature
 from agentenv.http.traffic.request import Request
-from agentenv.http.traffic.tasks import map_in_turns
 from agentenv.model import Sandbox
-from agentenv.tasks import for_each
+from agentenv.tasks import for_each, map_in_turns
 
 PATH = "/cluster"
 QUICK_SECONDS = 3

@@ -166,6 +166,8 @@ class Catalog:
 
     async def _name(self, request: Name) -> Template:
         snapshot, team, name = request.snapshot, request.team, request.name
+        if not name and (repeated := self.templates.get(request.template_id or "")):  # By its Idempotency-Key.
+            return repeated
         template = self.templates.get(self._by_name.get((team, name or ""), ""))
         if not template and (hidden := self.templates.get(name or "")) and hidden.team == team:
             # A name is looked up first, so a delete or an expiry of the one would take the other.
