@@ -2,7 +2,7 @@
 
 A device's files start with its node id: `NODE.device` is its record, `NODE.GENERATION.data` and `.log` its upper.
 A change appends a whole record as a line, and the last complete line counts. That is several times cheaper than
-replacing the file, which makes ext4 write it out.
+replacing the file, which makes ext4 write it out, so that is done only once it is large.
 """
 
 import logging
@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from agentenv import errors
+from agentenv.files import creating
 from agentenv.storage import protocol
 from agentenv.storage.image import Image
 from agentenv.storage.stacks import Stacks
@@ -22,6 +23,7 @@ from agentenv.storage.upper import log_path
 from agentenv.storage.waiting_writes import WaitingWrites
 
 RECORD_VERSION = 1
+RECORD_FILE_BYTES_MAX = 1 << 20
 
 log = logging.getLogger(__name__)
 
@@ -80,12 +82,18 @@ class Device:
             log_path(sealed).unlink(missing_ok=True)
 
     def save(self, record: Record) -> None:
+        line = b"\n" + msgspec.json.encode(record)  # The newline ends whatever a full disk cut short.
         with open(self._record_path(), "ab") as file:
-            file.write(b"\n" + msgspec.json.encode(record))  # The newline ends whatever a full disk cut short.
+            if file.tell() + len(line) <= RECORD_FILE_BYTES_MAX:
+                file.write(line)
+                return
+        with creating(self._record_path()) as fresh:
+            fresh.write_bytes(line)
 
     def remove(self) -> None:
         upper = self._upper_path(self.record.generation)
-        for path in (self._record_path(), upper, log_path(upper), upper.with_suffix(".tmp")):
+        record = self._record_path()
+        for path in (record, record.with_suffix(".device.tmp"), upper, log_path(upper), upper.with_suffix(".tmp")):
             _unlink(path, self._stacks)
         if self._image:
             self._image.close()

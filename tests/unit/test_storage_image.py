@@ -231,6 +231,17 @@ def test_a_full_host_disk_fails_the_change_and_harms_nothing(small_disk: Path) -
     assert read(reopen(small_disk, disk)) == b"b" * 4096 + b"a" * (SIZE - 4096)
 
 
+def test_a_record_file_stays_small_however_often_it_changes(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr("agentenv.storage.devices.RECORD_FILE_BYTES_MAX", 1000)
+    disk = open_disk(tmp_path)
+    for number in range(20):
+        write(disk, bytes([number]) * 512)
+        disk.seal(str(number))
+        assert (tmp_path / f"devices/{disk.node}.device").stat().st_size <= 1000
+        disk = reopen(tmp_path, disk)
+        assert (len(disk.record.layers), read(disk, 0, 512)) == (number + 1, bytes([number]) * 512)
+
+
 def test_a_stack_stops_at_its_depth_limit(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(lsmt, "LAYERS_MAX", 1)
     disk = open_disk(tmp_path)
