@@ -173,7 +173,8 @@ def test_a_sandbox_without_the_metadata_has_a_fork_tree_and_manual_checkpoints(t
 
     step = trajectory.checkpoint("before the edit")
     run(sandbox, "echo two > file")
-    sandbox.pause()
+    sandbox.set_timeout(0)  # It pauses, and must not do so again as soon as it is rolled back.
+    eventually(lambda: sandbox.get_info().state == "paused")
     assert trajectory.grade("cat file").stdout == "two\n"
     assert trajectory.rollback() == step
     assert (step.label, run(sandbox, "cat file")) == ("before the edit", "one")

@@ -195,6 +195,10 @@ class _Actor:
                 await self._machine.drop()
                 await self._machine.launch(sandbox, "resume")
 
+    def _unasked_timeout(self) -> float:
+        """For a resume whose request names none. The last one may have been next to nothing, to make it pause."""
+        return max(self._ledger.record.timeout_seconds, self._host.config.auto_resume_min_sandbox_timeout_secs)
+
     async def _drain(self) -> bool:
         if was_running := self._ledger.is_running:
             await self._pause(keep_memory=True, drained_until=self._ledger.record.deadline)
@@ -241,7 +245,7 @@ class _Actor:
             await self._wake()
             sandbox = self._ledger.record
             if sandbox.state == "paused" and sandbox.settings.lifecycle.auto_resume and sandbox.snapshot.memory:
-                await self._resume(max(sandbox.timeout_seconds, self._host.config.auto_resume_min_sandbox_timeout_secs))
+                await self._resume(self._unasked_timeout())
         if not (self._ledger.record.is_awake and self._machine.vm):
             raise NotFound(f"sandbox {self._id!r} was not found among the running ones: it is paused")
         if may_resume:
@@ -275,7 +279,7 @@ class _Actor:
         await self._resume_if_drained()
         sandbox = self._ledger.record
         if sandbox.state == "paused":
-            await self._resume(sandbox.timeout_seconds, snapshot=snapshot)
+            await self._resume(self._unasked_timeout(), snapshot=snapshot)
         else:
             await self._machine.launch(_rolled_back(sandbox, snapshot), "rollback")
         return self._ledger.record
