@@ -7,13 +7,15 @@ from e2b import Sandbox
 
 from agentenv.storage.layers import stored_bytes
 from benches.repository import LONG_SECONDS, bytes_in, progress
+from benches.targets import at_most
 from benches.timing import Samples
 from tests.running_server import eventually, running_server
 
 FROZEN_SECONDS = 1
 SWEEP_SECONDS = 1
-ROUNDS_MAX = 5
-SIZES_TAKEN = 6
+ROUNDS_MIN = 5
+SIZES_TAKEN = 5
+SPARE_MIB = 24  # What each of its two stacks may keep of overwritten data, and its latest captures.
 
 
 def live_bytes(server, sandbox):
@@ -41,8 +43,7 @@ def after_pauses(rounds, pauses, sizes_taken=SIZES_TAKEN):
             if number % (pauses // sizes_taken) == 0:
                 time.sleep(FROZEN_SECONDS + SWEEP_SECONDS)
                 stored, live = bytes_in(server.home / "layers") - before, live_bytes(server, sandbox)
-                sizes[f"layers after {number} pauses, MiB"] = stored / 2**20
-                sizes[f"live data after {number} pauses, MiB"] = live / 2**20
+                sizes[number] = stored / 2**20, live / 2**20
                 progress(f"{number} pauses: {stored >> 20} MiB, and {live >> 20} of live data")
             if number <= rounds or number > pauses:
                 eventually(lambda: not server.record(sandbox).vm)
@@ -53,15 +54,21 @@ def after_pauses(rounds, pauses, sizes_taken=SIZES_TAKEN):
                 sandbox.connect(timeout=LONG_SECONDS)
         waits = server.log.count("a capture waits")
     first_ms, last_ms = (statistics.median(samples[each]) for each in ("first", "last"))
-    return sizes | {
+    figures = {
         "median pause, ms": statistics.median(samples["pause"]),
         "slowest pause, ms": max(samples["pause"]),
-        "pauses that waited for a merge": waits,
         "resume and a command after the first pauses, ms": first_ms,
-        f"resume and a command after {pauses} pauses, ms": last_ms,
-        "late resume, times an early one (target: 1.5 at most)": last_ms / first_ms,
     }
+    targets = [
+        at_most(f"resume and a command after {pauses} pauses, ms", last_ms, 1.5 * first_ms, "1.5 x after the first"),
+        at_most("pauses that waited for a merge", waits, 0, "none"),
+    ]
+    for number, (stored_mib, live_mib) in sizes.items():
+        figures[f"live data after {number} pauses, MiB"] = live_mib
+        bound, rule = 3 * live_mib + SPARE_MIB, f"3 x its live data + {SPARE_MIB}, with a merge in hand"
+        targets.append(at_most(f"layers after {number} pauses, MiB", stored_mib, bound, rule))
+    return {"figures": figures, "targets": targets}
 
 
-def measure(rounds=5, pauses=3000):
-    return {"figures": after_pauses(min(rounds, ROUNDS_MAX), pauses)}
+def measure(rounds=5, pauses=2000):
+    return after_pauses(max(rounds, ROUNDS_MIN), pauses)
