@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from agentenv import errors, linux
 from agentenv.storage import lsmt
@@ -33,7 +34,7 @@ from agentenv.storage.lsmt import BLOCK_BYTES, BLOCK_SECTORS, SECTOR_BYTES, ZERO
 
 FLAT_OFFSET = 2 << 20  # Lines the file's large folios up with the guest's huge pages.
 FLAT_TAG = b"agentenv flat 1"
-BATCH_PAGES = 512  # Fewer, and Python's part grows. From 4 MiB numpy asks for huge pages, which slows small captures.
+BATCH_PAGES = 1000  # Fewer, and Python's part grows. From 4 MiB numpy asks for huge pages, which slow small captures.
 THREAD_PAGES_MIN = 512  # Fewer do not repay a thread.
 THREADS_MAX = 8  # More would only wait for the GIL.
 
@@ -79,13 +80,10 @@ def save_delta(ram: Ram, pages: Integers, parent: Sequence[Path], target: Path) 
     def save(pages: Integers) -> Iterator[Index]:
         spare = np.empty((BATCH_PAGES, BLOCK_WORDS), np.uint64)
         for numbers, content in read_batches(ram, pages):
-            old = spare[: len(numbers)]
-            unknown = stack.read_pages(numbers, old)
-            changed = nonzero(np.bitwise_xor(old, content, out=old))
-            changed[unknown] = True
-            if not changed.all():
-                numbers, content = numbers[changed], content[changed]
-            yield Index.of_blocks(numbers, writer.append_blocks(content, nonzero(content)))
+            if (changed := stack.differing(numbers, content, spare[: len(numbers)])).any():
+                if not changed.all():
+                    numbers, content = numbers[changed], content[changed]
+                yield Index.of_blocks(numbers, writer.append_blocks(content, nonzero(content)))
 
     with LayerWriter(target, ram.size) as writer:
         index = _save_pages(save, pages)
@@ -209,26 +207,34 @@ class _MappedStack:
         self.remote[layer].read_into(data.data.cast("B"), source * SECTOR_BYTES)
         return data
 
-    def read_pages(self, numbers: Integers, out: Blocks) -> list[int]:
-        """Returns the rows that could not be filled without fetching."""
+    def differing(self, numbers: Integers, content: Blocks, spare: Blocks) -> NDArray[np.bool_]:
+        """Which of these pages differ from the stack's, or could not be compared without fetching."""
         layers, blocks = self._locate(numbers)
         counts = np.bincount(layers + 1)
         commonest = int(counts.argmax()) - 1
-        if commonest == _NO_LAYER or commonest in self.remote:
-            out.fill(0)
-        else:  # One pass for most rows. The others get any block, and are put right below.
-            np.take(self.blocks[commonest], blocks, axis=0, out=out, mode="clip")
-            out[layers == _NO_LAYER] = 0
-        unknown = []
-        for layer in np.flatnonzero(counts[1:]).tolist():
+        differs = np.ones(len(numbers), np.bool_)
+        if (
+            commonest != _NO_LAYER and commonest not in self.remote
+        ):  # All rows in one pass. Others' are put right below.
+            differs = _unequal(content, self._like_rows(commonest, blocks, np.flatnonzero(layers == commonest), spare))
+        for layer in (np.flatnonzero(counts) - 1).tolist():
             rows = np.flatnonzero(layers == layer)
-            if layer in self.remote:
+            if layer == _NO_LAYER:
+                differs[rows] = nonzero(content)[rows] if layer == commonest else nonzero(content[rows])
+            elif layer in self.remote:
                 for row in rows.tolist():
-                    if not self.remote[layer].read_if_cached(out[row].data.cast("B"), int(blocks[row]) * BLOCK_BYTES):
-                        unknown.append(row)
+                    known = self.remote[layer].read_if_cached(spare[0].data.cast("B"), int(blocks[row]) * BLOCK_BYTES)
+                    differs[row] = not (known and np.array_equal(spare[0], content[row]))
             elif layer != commonest:
-                out[rows] = self.blocks[layer][blocks[rows]]
-        return unknown
+                differs[rows] = _unequal(content[rows], self.blocks[layer][blocks[rows]])
+        return differs
+
+    def _like_rows(self, layer: int, blocks: Integers, rows: Integers, spare: Blocks) -> Blocks:
+        """As many blocks as `blocks`, of which those in `rows` are right. Neighbours in the file are not copied."""
+        shifts, stored = blocks[rows] - rows, self.blocks[layer]
+        if (shifts == shifts[0]).all() and 0 <= shifts[0] <= len(stored) - len(blocks):
+            return stored[shifts[0] :][: len(blocks)]
+        return np.take(stored, blocks, axis=0, out=spare, mode="clip")
 
     def _locate(self, numbers: Integers) -> tuple[Integers, Integers]:
         """Each page's layer, and its block in that."""
@@ -240,6 +246,10 @@ class _MappedStack:
         return np.where(is_stored, extents.layer, _NO_LAYER), (
             extents.source + sectors - extents.start
         ) // BLOCK_SECTORS
+
+
+def _unequal(these: Blocks, those: Blocks) -> NDArray[np.bool_]:
+    return nonzero((these != those).view(np.uint64))
 
 
 def read_batches(ram: Ram, pages: Integers) -> Iterator[tuple[Integers, Blocks]]:
