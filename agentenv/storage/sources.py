@@ -13,7 +13,8 @@ from agentenv import errors
 from agentenv.files import opened
 from agentenv.storage import fetching
 from agentenv.storage.fetching import Blob, InFile, InRegistry, InStore
-from agentenv.storage.settings import Login, OssConfig, Sources, open_store, reporting_store_errors
+from agentenv.storage.s3 import open_store, reporting_store_errors
+from agentenv.storage.settings import Login, OssConfig, Sources
 
 # Takes a place, a digest, an offset and a size. The registry client is built on this package, so it is handed in.
 ReadRegistry = Callable[[Sources, Login | None, InRegistry, str, int, int], Awaitable[bytes]]

@@ -23,7 +23,8 @@ from agentenv.storage import cache, fetching, layers, remote
 from agentenv.storage.cache import CHUNK_BYTES
 from agentenv.storage.fetching import InFile, InRegistry, InStore
 from agentenv.storage.merging import weigh
-from agentenv.storage.settings import Login, RemoteBlocksConfig, Sources, open_store
+from agentenv.storage.s3 import open_store
+from agentenv.storage.settings import Login, RemoteBlocksConfig, Sources
 from tests import s3 as s3_server
 from tests.layer_formats import SAMPLES, needs_samples
 from tests.registry import running_registry

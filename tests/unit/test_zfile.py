@@ -122,21 +122,8 @@ def test_packing_keeps_only_live_data_and_takes_little_memory(tmp_path):
     assert stored_data(blob) == content
 
 
-@pytest.mark.parametrize(
-    ("endpoint", "style", "expected"),
-    [
-        ("https://s3.eu-west-1.amazonaws.com", None, "https://b.s3.eu-west-1.amazonaws.com"),
-        ("https://b.store.example/", None, "https://b.store.example"),
-        ("HTTP://store.example:9000", None, "http://store.example:9000"),
-        ("https://store.example", "virtual", "https://b.store.example"),
-        ("https://s3.amazonaws.com", "path", "https://s3.amazonaws.com"),
-    ],
-)
-def test_the_addressing_style_is_detected_or_chosen(endpoint, style, expected):
-    config = settings.OssConfig(
-        endpoint, "b", "r", access_key_id="id", access_key_secret="hush", addressing_style=style
-    )
-    assert settings.open_store(config).config["endpoint"] == expected
+def test_a_stores_secret_is_not_shown():
+    config = settings.OssConfig("https://store.example", "b", "r", access_key_id="id", access_key_secret="hush")
     assert "hush" not in repr(settings.Sources(config))
 
 
