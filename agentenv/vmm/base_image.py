@@ -5,6 +5,8 @@ from pathlib import Path
 from agentenv.vmm import debian
 
 USER = "user"
+# As in images. Each sync moves on in the journal, so in time a sandbox's layers hold all of it, and its memory a third.
+JOURNAL_MIB = 32
 
 PACKAGES = [
     "adduser", "ca-certificates", "curl", "git", "iproute2", "less", "ncurses-base", "ncurses-bin", "ncurses-term",
@@ -42,5 +44,5 @@ def make_disk(tree: Path, image: Path, size_mib: int) -> None:
     # The image starts as zeros, so the guest need not spend its first minutes clearing inode tables.
     debian.run(
         "mke2fs", "-q", "-t", "ext4", "-b", "4096", "-I", "256", "-m", "0", "-E", "assume_storage_prezeroed=1",
-        "-d", tree, image, f"{size_mib}m",
+        "-J", f"size={JOURNAL_MIB}", "-d", tree, image, f"{size_mib}m",
     )  # fmt: skip

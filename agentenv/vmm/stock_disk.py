@@ -10,7 +10,7 @@ from agentenv.vmm import base_image
 
 def disk_layer(tree: Path, size_mib: int) -> Path:
     """Made beside its tree at the first call. Blocks."""
-    layer = tree.with_name(f"{tree.name}-{size_mib}.layer")
+    layer = tree.with_name(f"{tree.name}-{size_mib}-{base_image.JOURNAL_MIB}.layer")
     if not layer.exists():
         with tempfile.TemporaryDirectory(dir=tree.parent, suffix=".tmp") as scratch:
             image, made = Path(scratch, "image"), Path(scratch, "layer")
