@@ -40,7 +40,6 @@ _MOUNTS = (
     ("mqueue", "/dev/mqueue", _PLAIN | linux.MS_NOEXEC, ""),
 )
 _DEVICE_LINKS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def prepare_guest() -> None:
@@ -87,9 +86,7 @@ def settle_interpreter() -> None:
     # each small write of output would cost two context switches and a frame.
     os.sched_setscheduler(0, os.SCHED_BATCH | os.SCHED_RESET_ON_FORK, os.sched_param(0))
     os.setpriority(os.PRIO_PROCESS, 0, -20)
-    # Page faults are dear, so frame-sized buffers are reused from the heap instead of being mapped each time.
-    linux.libc.mallopt(_M_MMAP_THRESHOLD, 4 * wire.FRAME_BYTES_MAX)
-    linux.libc.mallopt(_M_TRIM_THRESHOLD, 8 * wire.FRAME_BYTES_MAX)
+    linux.keep_freed_memory()
     # A collection writes to every object, which would unshare those pages in each clone. So: make no cycles.
     gc.disable()
     gc.freeze()

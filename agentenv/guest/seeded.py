@@ -13,12 +13,11 @@ import itertools
 import os
 import stat
 import struct
-from array import array
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from agentenv.linux import checked, libc
+from agentenv.linux import filter_calls
 
 SESSIONS_MAX = 1024  # Remembered. An older one that draws again counts as new.
 DRAW_BYTES_MAX = 32 * 1024 * 1024 - 1  # As in getrandom(2).
@@ -27,19 +26,11 @@ _REAL_DEVICES = {"/dev/random": os.makedev(1, 8), "/dev/urandom": os.makedev(1, 
 _DEVICE_NAME = "agentenv-random"
 
 # linux/seccomp.h
-_SYS_SECCOMP, _SET_MODE_FILTER = 317, 1
-_SPEC_ALLOW, _NEW_LISTENER, _WAIT_KILLABLE_RECV = 0x4, 0x8, 0x20
+_SYS_GETRANDOM, _NOTIFY = 318, 0x7FC00000
+_NEW_LISTENER, _WAIT_KILLABLE_RECV = 0x8, 0x20
 _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 _NOTIFICATION = struct.Struct("QI20xQQ32x")  # Its id, the thread, and the first two arguments.
 _RESPONSE = struct.Struct("QqiI")
-_FILTER = (
-    (0x20, 0, 0, 4),  # If the architecture
-    (0x15, 0, 3, 0xC000003E),  # is x86-64,
-    (0x20, 0, 0, 0),  # and the call
-    (0x15, 0, 1, 318),  # is getrandom,
-    (0x06, 0, 0, 0x7FC00000),  # notify.
-    (0x06, 0, 0, 0x7FFF0000),  # Otherwise allow.
-)
 
 # linux/fuse.h
 _OPEN, _READ, _WRITE, _RELEASE, _INTERRUPT, _IOCTL = 14, 15, 16, 18, 36, 39
@@ -60,7 +51,8 @@ class Seeded:
         if seed and self._device is None:
             cuse = _create_device()
             _thread.start_new_thread(self._serve_device, (cuse,))
-            _thread.start_new_thread(self._serve_calls, (_install_filter(),))
+            calls = filter_calls(_SYS_GETRANDOM, {}, _NOTIFY, _NEW_LISTENER | _WAIT_KILLABLE_RECV)
+            _thread.start_new_thread(self._serve_calls, (calls,))
             self._device = os.stat(f"/dev/{_DEVICE_NAME}").st_rdev
         self._sessions, self._numbers = {}, itertools.count()
         for path, real in _REAL_DEVICES.items():
@@ -115,14 +107,6 @@ class Seeded:
             with suppress(Exception):  # Whatever has become of /proc, the reader must get an answer.
                 return self._draw(thread, size)
         return os.urandom(size)
-
-
-def _install_filter() -> int:
-    """On the calling thread and all that it starts from now on. Returns the descriptor that the calls come to."""
-    code = array("B", b"".join(struct.pack("HBBI", *instruction) for instruction in _FILTER))
-    program = struct.pack("HP", len(_FILTER), code.buffer_info()[0])
-    flags = _SPEC_ALLOW | _NEW_LISTENER | _WAIT_KILLABLE_RECV
-    return checked(libc.syscall(_SYS_SECCOMP, _SET_MODE_FILTER, flags, program), "filter getrandom")
 
 
 def _create_device() -> int:

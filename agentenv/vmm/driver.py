@@ -46,6 +46,11 @@ class MemoryFile(msgspec.Struct, frozen=True):
     fd: int
     offset: int
 
+    @property
+    def is_served(self) -> bool:
+        """By the storage daemon. A flat layer has a header first."""
+        return self.offset == 0
+
 
 class Hardware(msgspec.Struct, frozen=True):
     """What a VMM is made of. The descriptors stay the caller's."""

@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -11,9 +12,10 @@ import trio
 from agentenv.files import opened
 from agentenv.guest import wire
 from agentenv.model import Accelerator, CpuModel, Machine
+from agentenv.net.slot import GUEST_MAC
 from agentenv.storage.lsmt import Integers
 from agentenv.storage.memory import Ram, written_pages
-from agentenv.vmm import cpu, kit
+from agentenv.vmm import cpu, kit, small_pages
 from agentenv.vmm.channel import Channel
 from agentenv.vmm.driver import KERNEL_ARGUMENTS, STATE_BYTES_MAX, Hardware, Vmm, VmmError, VmmGone
 from agentenv.vmm.jail import Jail
@@ -22,6 +24,8 @@ from agentenv.vmm.qmp import Monitor
 
 _KERNEL_ARGUMENTS = [*KERNEL_ARGUMENTS, "reboot=t pci=off i8042.nokbd"]
 _SECCOMP = ["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"]
+# KSM would let one guest probe another's memory, and the limit on a core's size does not hold for one that is piped.
+_PRIVATE_MEMORY = ["-M", "mem-merge=off,dump-guest-core=off"]
 
 
 def _cpu_arguments(accelerator: Accelerator, model: CpuModel) -> list[str]:
@@ -59,7 +63,7 @@ def machine_arguments(
         "-drive", f"id=tools,if=none,format=raw,file.locking=off,readonly=on,file={kit.TOOLS}",
         "-device", "virtio-blk-device,drive=tools",
         *drives,
-        "-netdev", f"tap,id=net,{tap}", "-device", "virtio-net-device,netdev=net,mac=02:00:00:00:00:02",
+        "-netdev", f"tap,id=net,{tap}", "-device", f"virtio-net-device,netdev=net,mac={GUEST_MAC}",
         "-chardev", f"socket,id=agent,{agent},server=on,wait=off", "-device", "virtio-serial-device,max_ports=2",
         "-device", f"virtserialport,chardev=agent,name={wire.PORT_NAME}",
     ]  # fmt: skip
@@ -106,11 +110,13 @@ class Qemu(Vmm):
             fds = [*hardware.disk_fds, hardware.tap_fd, monitor.fileno(), agent.fileno()]
             disks, tap = [f"/proc/self/fd/{fd}" for fd in hardware.disk_fds], f"fd={hardware.tap_fd}"
             command = [
-                kit.QEMU, "-name", name, "-S",
+                kit.QEMU, "-name", name, "-S", *_PRIVATE_MEMORY,
                 *machine_arguments(machine, hardware.accelerator, disks, tap, f"fd={agent.fileno()}", hardware.cpu),
                 "-chardev", f"socket,id=monitor,fd={monitor.fileno()},server=on,wait=off",
                 "-mon", "monitor,mode=control",
             ]  # fmt: skip
+            # A restored guest would announce its address five times, though its one neighbour has it pinned.
+            command += ["-global", "migration.announce-rounds=0"]
             backend = f"id=m,size={machine.memory_mib}M,share=off"
             if memory:
                 mapping = f"mem-path=/proc/self/fd/{memory.fd},offset={memory.offset},readonly=on,rom=off"
@@ -119,7 +125,8 @@ class Qemu(Vmm):
             else:
                 command += ["-object", f"memory-backend-ram,{backend}"]
             command += boot_arguments(hardware.accelerator) if boot else ["-incoming", "defer"]
-            return jail.spawn(command, net_fd=hardware.net_fd, output_fd=console_fd, fds=fds)
+            spawn = partial(jail.spawn, command, net_fd=hardware.net_fd, output_fd=console_fd, fds=fds)
+            return small_pages.spawning(spawn, machine.memory_mib << 20) if memory and memory.is_served else spawn()
 
     def __init__(self, pid: int, sockets: Path) -> None:
         with ExitStack() as handles:

@@ -18,6 +18,7 @@ from agentenv.net.slot import new_namespace
 from agentenv.vmm import base_image, cgroups
 from agentenv.vmm.console import CONSOLE_BYTES_MAX
 from agentenv.vmm.jail import Jail
+from tests.bare_vm import bare_vm
 from tests.prepared import DEPS, ROOT
 from tests.running_server import eventually
 from tests.vmm_processes import vmm_pid
@@ -103,6 +104,19 @@ def test_a_vmm_can_write_to_nothing_shared(server, pair):
     assert on_host == []
     mappings = Path(f"/proc/{vmm_pid(server, pair[0])}/maps").read_text().splitlines()
     assert [line for line in mappings if " rw-s " in line and "[" not in line and "kvm-vcpu" not in line] == []
+
+
+async def test_a_guests_memory_is_not_merged_or_dumped_and_has_huge_pages_unless_it_is_served(tmp_path):
+    def flags_of(vm):
+        mappings = Path(f"/proc/{vm.vmm.process.pid}/smaps").read_text()
+        line = mappings.partition(f"\n{vm.vmm.ram_address:x}-")[2].partition("VmFlags:")[2].partition("\n")[0]
+        return {"dd", "mg", "hg"} & set(line.split())
+
+    async with bare_vm() as vm:
+        assert flags_of(vm) == {"dd", "hg"}
+        await vm.capture(tmp_path)
+    async with bare_vm(tmp_path) as clone:  # Its memory starts where its file does, like a device of the daemon's.
+        assert flags_of(clone) == {"dd"}
 
 
 def test_a_jailed_program_does_not_inherit_the_servers_keyring(tmp_path):
