@@ -12,7 +12,7 @@ from pathlib import Path
 
 import trio
 
-from agentenv import errors
+from agentenv import errors, linux
 from agentenv.images.credentials import Credentials
 from agentenv.images.reference import Reference
 from agentenv.images.registry import Documents, Repository
@@ -75,4 +75,5 @@ async def run(home: Path, keeper_pid: int, listener: int) -> None:
 
 
 if __name__ == "__main__":
+    linux.keep_freed_memory()
     trio.run(run, Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

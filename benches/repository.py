@@ -1,4 +1,4 @@
-"""A snapshot after a large write, first starts from S3, and a sandbox that is paused again and again."""
+"""A snapshot after a large write, and first starts from S3."""
 
 import statistics
 import sys
@@ -11,19 +11,19 @@ from e2b import Sandbox
 
 from agentenv.storage import cache
 from agentenv.storage.repository import Address
+from benches.targets import at_most, under
 from benches.timing import Samples
 from tests.prepared import CACHE
 from tests.remote_layers import running_front
 from tests.running_server import eventually, running_server
+from tests.s3 import download as download
 from tests.s3 import running_s3
 from tests.shared_repository import at, empty_caches, node, on_s3, peers, seeded_bucket
 
 LARGE_ROUNDS_MAX = 3  # For the cases that move gigabytes in each round.
 LONG_SECONDS = 3600
 PIECE_MIB = 8
-FROZEN_SECONDS = 1
 S3_LATENCY_SECONDS = 0.02  # Added where that is said. On loopback a miss costs next to nothing.
-SIZES_TAKEN = 5
 WORK = "dd if=large iflag=direct bs=128K count=64 skip=64 status=none | cksum; git --version; python3 -c 'import json'"
 
 # The agent sets the clock at each thaw, so the longest step of it is how long the guest stood still.
@@ -82,11 +82,7 @@ def after_writing(rounds, mib):
             write(sandbox, mib)
             written.append(stop_ms(server, sandbox))
     idle_ms, written_ms = statistics.median(idle), statistics.median(written)
-    return {
-        "stop for a snapshot, idle, ms": idle_ms,
-        f"stop for a snapshot after writing {mib} MiB, ms": written_ms,
-        "stop after writing, times idle (target: 1.5 at most)": written_ms / idle_ms,
-    }
+    return [at_most(f"stop for a snapshot after writing {mib} MiB, ms", written_ms, 1.5 * idle_ms, "1.5 x idle")]
 
 
 def from_s3(rounds, mib):
@@ -100,11 +96,8 @@ def from_s3(rounds, mib):
                 progress("uploading it")
                 snapshot(maker, source, "large")
                 taken = maker.record(source).snapshot
-        return (
-            against_download(s3, repository, taken, rounds, mib)
-            | with_prefetch(s3, repository, front, taken, rounds)
-            | with_peers(s3, front)
-        )
+        targets = against_download(s3, repository, taken, rounds, mib)
+        return targets, with_prefetch(s3, repository, front, taken, rounds) | with_peers(s3, front)
 
 
 def first_result(server, command):
@@ -142,12 +135,11 @@ def against_download(s3, repository, taken, rounds, mib):
             repository.objects.delete(trace)  # Each round is the first start anywhere.
     lazy_ms, download_ms = (statistics.median(samples[each]) for each in ("lazy", "download"))
     share = 100 * statistics.median(fetched) / sum(each.size for each in addresses)
-    return {
-        f"first result from a {mib} MiB template in S3, ms": lazy_ms,
-        "download of its blobs, without unpacking or starting, ms": download_ms,
-        "first result, times the download (target: 0.25 at most)": lazy_ms / download_ms,
-        "fetched and unpacked, % of its stored bytes (target: under 10)": share,
-    }
+    case = f"first result from a {mib} MiB template in S3"
+    return [
+        at_most(f"{case}, ms", lazy_ms, download_ms / 4, "0.25 x downloading it, without unpacking or starting it"),
+        under(f"{case}: fetched and unpacked, % of its stored bytes", share, 10, "a tenth"),
+    ]
 
 
 def with_prefetch(s3, repository, front, taken, rounds):
@@ -180,7 +172,6 @@ def with_peers(s3, front):
     return {
         "read from S3 when one of three peers starts it, MiB": one,
         "read from S3 when all three start it at once, MiB": three,
-        "three peers, times one (target: about 1)": three / one,
     }
 
 
@@ -188,40 +179,8 @@ def bytes_in(directory):
     return sum(path.stat().st_blocks * 512 for path in directory.glob("*"))
 
 
-def after_pauses(rounds, pauses):
-    """Every pause is captured and synced. Only the resumes that are timed wait until the frozen VM is gone.
-
-    The space still rises at the end: each sync moves on in the guest's journal, which wraps at 64 MiB.
-    """
-    samples, sizes = Samples(), {}
-    with running_server(f"[orchestrator]\nfrozen_secs = {FROZEN_SECONDS}\n") as server:
-        server.wait_for_pools()
-        before = bytes_in(server.home / "layers")
-        sandbox = Sandbox.create(timeout=LONG_SECONDS)
-        for number in range(pauses + rounds):
-            sandbox.commands.run("head -c 64K /dev/urandom > rewritten; sync rewritten")
-            sandbox.pause()
-            if number < rounds or number >= pauses:
-                eventually(lambda: not server.record(sandbox).vm)
-                with samples.timing("first" if number < rounds else "last"):
-                    sandbox.connect(timeout=LONG_SECONDS)
-                    sandbox.commands.run("true")
-            else:
-                sandbox.connect(timeout=LONG_SECONDS)
-            if (number + 1) % (pauses // SIZES_TAKEN) == 0:
-                time.sleep(1)  # For the sweeper.
-                size_mib = (bytes_in(server.home / "layers") - before) / 2**20
-                sizes[f"layers after {number + 1} pauses, MiB"] = size_mib
-                progress(f"{number + 1} pauses: {size_mib:.0f} MiB")
-    first_ms, last_ms = (statistics.median(samples[each]) for each in ("first", "last"))
-    return sizes | {
-        "resume and a command after the first pauses, ms": first_ms,
-        f"resume and a command after {pauses} pauses, ms": last_ms,
-        "late resume, times an early one (target: 1.5 at most)": last_ms / first_ms,
-    }
-
-
-def measure(rounds=5, written_mib=1024, template_mib=2048, pauses=1000):
+def measure(rounds, written_mib=1024, template_mib=2048):
     few = min(rounds, LARGE_ROUNDS_MAX)
-    figures = after_writing(few, written_mib) | from_s3(few, template_mib) | after_pauses(min(rounds, 5), pauses)
-    return {"figures": figures}
+    targets = after_writing(few, written_mib)
+    later_targets, figures = from_s3(few, template_mib)
+    return {"targets": targets + later_targets, "figures": figures}

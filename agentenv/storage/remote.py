@@ -130,6 +130,14 @@ def prefetch(stack: Sequence[Path], trace: Trace) -> None:
     fetching.ask(home_of(stack[0]), fetching.Prefetch(tuple(remote.values()), tuple(chunks)))
 
 
+def around(stack: Sequence[Path], margin_bytes: int) -> Trace:
+    """The ranges that a stack maps, zeros included, with a margin on each side."""
+    with layers.open_layers(stack) as opened:
+        index = layers.stacked_index(opened)
+    starts, ends = index.start * SECTOR_BYTES - margin_bytes, index.end * SECTOR_BYTES + margin_bytes
+    return tuple(zip(starts.tolist(), (ends - starts).tolist(), strict=True))
+
+
 def _sources(index: Index, trace: Trace) -> Iterator[tuple[int, int, int]]:
     """The layer, and the byte range of its file, for each part of the trace that has data."""
     starts, ends, sources = (column * SECTOR_BYTES for column in (index.start, index.end, index.source))

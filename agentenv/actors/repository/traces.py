@@ -26,6 +26,7 @@ from agentenv.tasks import gather, in_thread
 # A guest soon touches nearly every chunk of a small memory layer, and would wait for each in turn.
 SMALL_LAYER_BYTES_MAX = 128 << 20
 SMALL_LAYERS_BYTES_MAX = 256 << 20
+READ_AROUND_BYTES = 64 << 10  # On each side of a page fault, the kernel reads this much too.
 
 log = structlog.get_logger()
 
@@ -70,14 +71,18 @@ class Traces:
         touched = await in_thread(self._repository.read, key, Touched)
 
         async def prefetch() -> None:
-            untraced = snapshot.memory[len(vm.mapped) :] if touched else snapshot.memory
-            for layer in await in_thread(_small_and_remote, self._layers.paths(untraced)):
-                await storage.prefetch([layer.name], ((0, snapshot.machine.memory_mib << 20),))
-            for stack, trace in zip(
-                (snapshot.memory, *snapshot.disks), touched.traces if touched else (), strict=False
-            ):
-                if stack and trace:
-                    await storage.prefetch(stack, trace)
+            delta, whole = self._layers.paths(snapshot.memory[len(vm.mapped) :]), (0, snapshot.machine.memory_mib << 20)
+            for layer in await in_thread(_small_and_remote, delta):
+                await storage.prefetch([layer.name], (whole,))
+            if touched:
+                for stack, trace in zip((vm.mapped, *snapshot.disks), touched.traces, strict=False):
+                    if stack and trace:
+                        await storage.prefetch(stack, trace)
+            else:  # Writing the delta faults in the pages that it replaces, and the guest uses their neighbours most.
+                first = await in_thread(remote.around, delta, READ_AROUND_BYTES)
+                small = await in_thread(_small_and_remote, self._layers.paths(vm.mapped))
+                for layer in reversed(self._layers.paths(vm.mapped)):
+                    await storage.prefetch([layer.name], (*first, whole) if layer in small else first)
 
         async def record() -> None:
             if not touched and message.may_record and any(traces := await self._record(vm)):
