@@ -13,7 +13,7 @@ from agentenv.vmm import base_image, debian
 from benches.workload import COMMAND, RESULT
 from tests.prepared import CACHE, DEPS
 
-_ENV = ["PATH=/usr/local/bin:/usr/bin:/bin", "HOME=/home/user"]
+_ENV = ["PATH=/usr/local/bin:/usr/bin:/bin", "HOME=/home/user", "SHELL=/bin/bash"]
 
 
 def download():

@@ -29,6 +29,9 @@ from agentenv.tasks import gather, in_thread, while_running
 from agentenv.vmm.platform import DRIVERS
 
 LULL_SECONDS_MAX = 1  # So that a host that is always busy still refills its pools.
+LOAD_POLL_SECONDS = 0.05
+PRIMING_AFTER_SECONDS = 0.05  # A user who does not think has asked for something by then.
+PRIMING_WAIT_SECONDS_MAX = 30
 RESTORES_PER_CORE = 4  # More at once would only make each slower, until their VMMs seem silent.
 
 T = TypeVar("T")
@@ -44,6 +47,7 @@ class Restorer:
         self._pools: dict[str, tuple[PoolAddress, Stack]] = {}  # Least lately used first, with the layers each needs.
         self._lasting: Stack = ()
         self.has_pools = True  # Of VMs.
+        self._priming = trio.Lock()
         self._turns = trio.CapacityLimiter(RESTORES_PER_CORE * (os.cpu_count() or 1))
 
     async def restore(self, snapshot: Snapshot, *, clones: int = 1, popular: bool = False) -> Vm:
@@ -56,7 +60,20 @@ class Restorer:
         if vm:
             return vm
         async with self._turns:
-            return await self._prepare(snapshot, clones, popular=popular)
+            vm = await self._prepare(snapshot, clones, popular=popular)
+        if self._config.warm.enabled:
+            vm.once_awake = self._prime
+        return vm
+
+    async def _prime(self, vm: Vm) -> None:
+        """While a cold VM's user thinks and a core is free, have it run the code that its first command will."""
+        with trio.move_on_after(PRIMING_WAIT_SECONDS_MAX):
+            await trio.sleep(PRIMING_AFTER_SECONDS)
+            async with self._priming:
+                await _free_core()
+                if self.has_pools and not vm.is_stopped:
+                    vm.channel.tell(wire.Prime())
+                    await trio.sleep(LOAD_POLL_SECONDS)  # Until its work shows in the load.
 
     def keep_ready(self, snapshot: Snapshot) -> None:
         """Fill the pools for this snapshot now, and never let them retire."""
@@ -214,8 +231,12 @@ async def _worth_sharing(delta: list[Path], clones: int) -> bool:
 async def _lull() -> None:
     """Wait a little for a free core. The server's own part in a refill cannot be given a low priority."""
     with trio.move_on_after(LULL_SECONDS_MAX):
-        while _runnable_threads() > (os.cpu_count() or 1):  # noqa: ASYNC110 (the kernel has no event for it)
-            await trio.sleep(0.05)
+        await _free_core()
+
+
+async def _free_core() -> None:
+    while _runnable_threads() > (os.cpu_count() or 1):  # noqa: ASYNC110 (the kernel has no event for it)
+        await trio.sleep(LOAD_POLL_SECONDS)
 
 
 def _runnable_threads() -> int:

@@ -66,6 +66,7 @@ class Vm:
         self.slot = slot
         self.egress: Egress
         self.state_to_load: bytes | None = None
+        self.once_awake: Callable[[Vm], Awaitable[None]] | None = None  # Started by the first `wake`.
         self.is_stopped = False  # By `stop`.
         self._never_stopped = False
         self.flattened_bytes = 0  # How much it had written when its memory was last saved as a flat layer.
@@ -149,7 +150,19 @@ class Vm:
         """Follows `run`. No need to wait: the agent takes requests in order, so any later one finds it awake."""
         awake = self.channel.wake(identity, continued_ns=None if self._never_stopped else self.vmm.continued_ns)
         self._never_stopped = False
-        self._start_soon(partial(_report_failure, awake))
+        job, self.once_awake = self.once_awake, None
+        self._start_soon(partial(self._follow_wake, awake, job))
+
+    async def _follow_wake(self, awake: Pending[wire.Done], job: Callable[["Vm"], Awaitable[None]] | None) -> None:
+        try:
+            await awake.answer()
+        except GuestError as error:
+            log.warning("the guest did not wake properly", error=str(error)[:500])
+        except ChannelClosed:
+            pass
+        else:
+            if job:
+                await job(self)
 
     async def stop(self, *, flush_disk: bool = False, ask_agent: bool = True) -> None:
         """Bring the guest to rest: from the return on nothing writes to its disk, nor, if asked, to its memory."""
@@ -183,15 +196,6 @@ class Vm:
                 self._attending.cancel()
             if self._console_fd is not None:
                 os.close(self._console_fd)
-
-
-async def _report_failure(awake: Pending[wire.Done]) -> None:
-    try:
-        await awake.answer()
-    except GuestError as error:
-        log.warning("the guest did not wake properly", error=str(error)[:500])
-    except ChannelClosed:
-        pass
 
 
 class Vms:

@@ -29,7 +29,7 @@ from agentenv.guest.reaper import Reaper
 from agentenv.guest.survey import Survey
 from agentenv.guest.trust import trust
 from agentenv.guest.users import User, Users
-from agentenv.guest.warm_up import Rehearsal
+from agentenv.guest.warm_up import Rehearsal, Script, brief_script, whole_script
 from agentenv.guest.watch import Watcher
 
 ENV_FILE = "/run/agentenv-env.json"
@@ -45,6 +45,7 @@ class _Sandbox:
     handles: Handles
     identity: wire.Identity
     published: int  # A file that shows its variables to programs that were started before it had them.
+    has_run_a_command: bool = False  # In this session.
 
 
 class Agent:
@@ -91,6 +92,7 @@ class Agent:
     def _hello(self, request: wire.Hello, reply: Reply) -> None:
         self._link.begin_session(request.nonce, wire.Welcome(wire.VERSION, wire.REVISION), reply)
         self._sandbox.handles.end_session()
+        self._sandbox.has_run_a_command = False
 
     def _quiesce(self, request: wire.Quiesce, reply: Reply) -> None:
         self._sandbox.processes.cgroups.freeze()
@@ -123,13 +125,23 @@ class Agent:
             self._episode.follow(former, identity)
 
     def _warm_up(self, _: wire.WarmUp, reply: Reply) -> None:
-        """Other requests wait meanwhile, so none of them sees the stand-in."""
         if self._link.quiet:  # The rehearsal's Wake would end the silence.
             raise Refused("unavailable", "the agent is quiet until Wake or Hello")
+        self._rehearse(whole_script(self._real.identity.env), reply)
+
+    def _prime(self, _: wire.Prime, reply: Reply) -> None:
+        # A shell that drew from a pinned seed would change what later commands draw.
+        if self._real.has_run_a_command or self._real.handles or self._episode.is_pinned or self._link.quiet:
+            reply(DONE)
+        else:
+            self._rehearse(brief_script(self._real.identity.env), reply)
+
+    def _rehearse(self, script: Script, reply: Reply) -> None:
+        """Other requests wait meanwhile, so none of them sees the stand-in."""
         self._real.processes.cgroups.keep_a_spare()
         with suppress(Refused):
             self._user(None)
-        Rehearsal(self._loop, self._serve, partial(self._end_warm_up, reply)).begin(self._real.identity.env)
+        Rehearsal(self._loop, self._serve, partial(self._end_warm_up, reply)).begin(script)
         self._sandbox = self._stand_in
         self._link.paused = True
 
@@ -161,6 +173,7 @@ class Agent:
 
     def _start(self, request: wire.Start, _: Reply) -> wire.Following:
         self._sandbox.handles.check_free(request.handle)
+        self._sandbox.has_run_a_command = True
         process = self._sandbox.processes.start(request, self._user(request.user), self._sandbox.identity)
         return self._add_follower(request.handle, process, 0)
 
@@ -277,6 +290,7 @@ _HANDLERS: dict[type, Callable[[Agent, Any, Reply], wire.Answer | None]] = {
     wire.Quiesce: Agent._quiesce,
     wire.Wake: Agent._wake,
     wire.WarmUp: Agent._warm_up,
+    wire.Prime: Agent._prime,
     wire.Measure: Agent._measure,
     wire.Settle: Agent._settle,
     wire.CheckIdle: Agent._check_idle,

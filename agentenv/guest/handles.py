@@ -33,6 +33,9 @@ class Handles:
     def __init__(self) -> None:
         self._open: dict[wire.Handle, Handle] = {}
 
+    def __len__(self) -> int:
+        return len(self._open)
+
     def check_free(self, number: wire.Handle) -> None:
         """Comes before the thing is made, so that a refusal has no effect."""
         if number in self._open:

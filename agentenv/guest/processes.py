@@ -249,6 +249,8 @@ class Processes:
             raise Refused("resource_exhausted", f"the sandbox already runs {RUNNING_MAX} commands")
         command = request.command
         env = {"PATH": DEFAULT_PATH, "HOME": user.home, "USER": user.name, "LOGNAME": user.name}
+        if user.shell.endswith("/bash"):  # Or each bash would look it up. Another may be `nologin`, which runs nothing.
+            env["SHELL"] = user.shell
         env |= identity.env
         env |= command.env
         if self._path_is_guarded:

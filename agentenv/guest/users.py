@@ -16,6 +16,7 @@ class User(NamedTuple):
     gid: int
     groups: tuple[int, ...]
     home: str
+    shell: str = ""
 
     def resolve(self, path: str) -> str:
         """Make a path absolute: `~` and relative paths start at home."""
@@ -53,11 +54,11 @@ class Accounts:
 
     def _look_up(self, who: str) -> User:
         user, _, group = who.partition(":")
-        name, _, uid, gid, _, home = _row(self._users, user, "user", [user, "", user, "0", "", "/"])[:6]
+        name, _, uid, gid, _, home, *rest = _row(self._users, user, "user", [user, "", user, "0", "", "/"])
         if group:
             gid = _row(self._groups, group, "group", [group, "", group, ""])[2]
         memberships = {int(row[2]) for row in self._groups if not group and name in row[3].split(",")}
-        return User(name, int(uid), int(gid), tuple(memberships | {int(gid)}), home or "/")
+        return User(name, int(uid), int(gid), tuple(memberships | {int(gid)}), home or "/", ":".join(rest))
 
 
 class Users:

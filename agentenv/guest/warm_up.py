@@ -15,6 +15,7 @@ from agentenv.guest.failures import Reply
 from agentenv.guest.loop import Loop
 
 ROUND_MS_MAX = 10_000
+BRIEF_MS_MAX = 2_000  # Here a user may be waiting.
 
 _NOBODY = "65534:65534"
 _HANDLE = 1
@@ -57,9 +58,8 @@ class Rehearsal:
         self._on_end = on_end
         self._decoder = wire.Decoder(wire.REQUESTS)
 
-    def begin(self, env: dict[str, str]) -> None:
+    def begin(self, script: Script) -> None:
         """The first request comes in a later turn of the loop."""
-        script = _script(env)
         self._loop.call_later(0, partial(self._ask, script, next(script)))
 
     def _ask(self, script: Script, request: wire.Request) -> None:
@@ -82,19 +82,39 @@ class Rehearsal:
             raise
 
 
-def _script(env: dict[str, str]) -> Script:
+def whole_script(env: dict[str, str]) -> Script:
+    """For a guest whose user's processes are frozen."""
     last_pid = _LAST_PID.read_bytes()
-    rounds = _BASH_ROUNDS if os.access("/bin/bash", os.X_OK) else _SH_ROUNDS
-    # The sandbox's variables could name code of the user's, as BASH_ENV and LD_PRELOAD do.
-    locale = {name: value for name, value in env.items() if name in ("LANG", "LC_ALL")}
-    plain = wire.Identity(os.uname().nodename, locale, _NOBODY, "/")
-    for args in rounds:
+    plain = wire.Identity(os.uname().nodename, {}, _NOBODY, "/")
+    for args in _rounds():
         yield wire.Quiesce()
         yield wire.Wake(time.time_ns(), os.urandom(32), plain, since_quiet=True)
-        answer = yield wire.Start(_HANDLE, wire.Command("/bin/bash", args, {}), None, deadline_ms=ROUND_MS_MAX)
-        while isinstance(answer, wire.Following) or (isinstance(answer, wire.Output) and not answer.exit):
-            answer = yield wire.ReadOutput(_HANDLE)
-        yield wire.Close(_HANDLE, 0)
-        if not isinstance(answer, wire.Output) or answer.exit != wire.Exit(0):
+        if not (yield from _shell(args, env, ROUND_MS_MAX)):
             break
     _LAST_PID.write_bytes(last_pid)
+
+
+def brief_script(env: dict[str, str]) -> Script:
+    """One shell that starts no program: only what every command needs."""
+    last_pid = int(_LAST_PID.read_bytes())
+    yield from _shell(_rounds()[-1], env, BRIEF_MS_MAX)
+    if int(_LAST_PID.read_bytes()) == last_pid + 1:  # Or a pid that the user's processes have had would come again.
+        _LAST_PID.write_bytes(b"%d" % last_pid)
+
+
+def _rounds() -> tuple[list[str], ...]:
+    return _BASH_ROUNDS if os.access("/bin/bash", os.X_OK) else _SH_ROUNDS
+
+
+def _locale(env: dict[str, str]) -> dict[str, str]:
+    """The sandbox's other variables could name code of the user's, as BASH_ENV and LD_PRELOAD do."""
+    return {name: value for name, value in env.items() if name in ("LANG", "LC_ALL")}
+
+
+def _shell(args: list[str], env: dict[str, str], ms_max: int) -> Generator[wire.Request, wire.Answer, bool]:
+    """Returns whether it succeeded."""
+    answer = yield wire.Start(_HANDLE, wire.Command("/bin/bash", args, _locale(env), "/"), _NOBODY, deadline_ms=ms_max)
+    while isinstance(answer, wire.Following) or (isinstance(answer, wire.Output) and not answer.exit):
+        answer = yield wire.ReadOutput(_HANDLE)
+    yield wire.Close(_HANDLE, 0)
+    return isinstance(answer, wire.Output) and answer.exit == wire.Exit(0)

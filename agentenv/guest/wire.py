@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Meta
 
 VERSION = 1
-REVISION = 1  # Counts additions, since an agent ignores a request that it does not know. 1 brought OpenSurvey.
+REVISION = 2  # Counts additions, since an agent ignores a request that it does not know: OpenSurvey, and Prime.
 PORT_NAME = "agentenv"
 FRAME_BYTES_MAX = 1024 * 1024
 CHUNK_BYTES_MAX = 512 * 1024  # Of file, stream or process data in one frame.
@@ -218,6 +218,10 @@ class WarmUp(Message, tag=23):
     """Run through what a first command needs, while the user's processes stay frozen. Leaves no trace. Done."""
 
 
+class Prime(Message, tag=26):
+    """A short WarmUp for a guest that is awake, unless it has been put to work in this session. Done."""
+
+
 class Measure(Message, tag=24):
     """Usage."""
 
@@ -402,7 +406,7 @@ class Dial(Message, tag=60):
 
 
 Request = (
-    Hello | Quiesce | Wake | WarmUp | Measure | Settle | CheckIdle | Close
+    Hello | Quiesce | Wake | WarmUp | Prime | Measure | Settle | CheckIdle | Close
     | Start | Follow | ReadOutput | ListProcesses | Input | CloseInput | Signal | Resize
     | Stat | MakeDir | Move | Remove | OpenDir | OpenRead | Seek | OpenWrite | Read | Write | Watch | ReadEvents
     | OpenSurvey | Dial

@@ -500,6 +500,30 @@ def test_many_commands_leave_nothing_behind_in_the_agent(guest):
     assert all(int(now) <= int(then) for now, then in zip(held(), before, strict=True))
 
 
+def test_a_waiting_clone_is_primed_without_a_trace_and_a_working_one_is_left_alone(guest, tmp_path):
+    guest.capture(tmp_path)
+    with running_guest(tmp_path) as clone:
+
+        def read(path):
+            return read_to_end(clone, clone.open(wire.OpenRead, path, None, expected=wire.Entry)[0])
+
+        clone.wake()
+        upload(clone, "/tmp/count", b"#!/bin/sh\necho >> /tmp/runs\n")
+        clone.shell("install -m 666 /dev/null /tmp/runs; install /tmp/count /bin/bash", user="root")
+        clone.call(wire.Prime())
+        assert read("/tmp/runs") == b""
+
+        clone.reconnect()
+        last_pid = read("/proc/sys/kernel/ns_last_pid")
+        clone.call(wire.Prime())
+        assert (read("/tmp/runs"), read("/proc/sys/kernel/ns_last_pid")) == (b"\n", last_pid)
+        assert clone.call(wire.ListProcesses(), wire.Processes) == wire.Processes([])
+
+
+def test_shell_is_exported_only_where_it_is_bash(guest):
+    assert [guest.shell("printenv SHELL; :", user=user) for user in ("user", "nobody")] == ["/bin/bash", ""]
+
+
 def test_a_warm_clone_equals_a_cold_one(guest, tmp_path):
     _, pid = guest.start("read; head -c 16 /dev/urandom", stdin=True)
     guest.capture(tmp_path)

@@ -12,10 +12,10 @@ GROUP = "root:x:0:\nusers:x:100:\nwheel:x:10:bob,ann\nstaff:x:50:anna\n"
 @pytest.mark.parametrize(
     ("who", "expected"),
     [
-        ("ann", ("ann", 1000, 100, {100, 10}, "/home/ann")),
-        ("1000:staff", ("ann", 1000, 50, {50}, "/home/ann")),
-        ("7", ("7", 7, 0, {0}, "/")),
-        ("7:8", ("7", 7, 8, {8}, "/")),
+        ("ann", ("ann", 1000, 100, {100, 10}, "/home/ann", "/bin/sh")),
+        ("1000:staff", ("ann", 1000, 50, {50}, "/home/ann", "/bin/sh")),
+        ("7", ("7", 7, 0, {0}, "/", "")),
+        ("7:8", ("7", 7, 8, {8}, "/", "")),
     ],
 )
 def test_a_user_is_found_by_name_or_number(who, expected):
