@@ -1,7 +1,5 @@
 """The programs that a fleet is tested against, from conda-forge."""
 
-import shutil
-import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager
@@ -9,10 +7,9 @@ from pathlib import Path
 
 import httpx
 
-from agentenv import errors
 from agentenv.files import creating
-from tests.prepared import CACHE, DEPS, building
-from tests.running_server import eventually
+from tests.prepared import CACHE, DEPS, building, from_conda_forge
+from tests.running_server import eventually, free_ports
 
 PINS = {"etcd": "3.4.16", "kubernetes-server": "1.34.3", "docker-compose": "5.5.1"}
 BIN = DEPS / "-".join(("cluster", *PINS.values())) / "bin"
@@ -22,16 +19,12 @@ def download():
     """Needs the network, and `micromamba`."""
     with building("cluster"):
         if not BIN.exists():
-            if not shutil.which("micromamba"):
-                raise errors.AgentEnvError("the tests' etcd and Kubernetes come from conda-forge; install micromamba")
             with creating(BIN.parent) as scratch:
-                pins = [f"{name}={version}" for name, version in PINS.items()]
-                subprocess.run(["micromamba", "create", "-qy", "-p", scratch, "-c", "conda-forge", *pins], check=True)
+                from_conda_forge(scratch, *(f"{name}={version}" for name, version in PINS.items()))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    return free_ports(1)[0]
 
 
 def answers(url, **options):
