@@ -68,3 +68,10 @@ def test_a_client_that_does_not_read_cannot_keep_the_server_from_stopping(own_se
         deaf.sendall(f"POST /process.Process/Start HTTP/1.1\r\nHost: a\r\n{head}\r\n".encode() + body)
         eventually(lambda: sandbox.files.exists("/tmp/written"), 120)
         assert own_server.kill(signal.SIGTERM) == 0
+
+
+def test_a_large_body_that_its_route_leaves_unread_does_not_wedge_the_connection(server, sandbox):
+    """The route must take a while, so that hypercorn's queue is full by the time that it answers."""
+    path, larger_than_all_buffers = f"/sandboxes/{sandbox.sandbox_id}", bytes(32 << 20)
+    assert server.http.request("GET", f"{path}/metrics", content=larger_than_all_buffers, timeout=30).is_success
+    assert server.http.request("DELETE", path, content=larger_than_all_buffers, timeout=30).is_success

@@ -2,9 +2,12 @@
 
 import os
 
+import pytest
 import trio
 
+from agentenv.errors import Invalid
 from agentenv.http.connection import QUICK_SENDS_MAX, Connection
+from agentenv.http.traffic.exchange import Exchange
 
 IDLE_SECONDS = 100
 REQUEST = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
@@ -77,3 +80,22 @@ async def test_a_long_answer_lets_other_tasks_run(nursery, autojump_clock):
         await client.send_all(REQUEST)
         assert (await until_closed(client)).endswith(b"x" * 50)
     assert sent_by_then[0] <= QUICK_SENDS_MAX
+
+
+async def test_an_actor_that_reads_a_body_for_its_handler_learns_that_the_client_has_left(nursery, autojump_clock):
+    told = trio.Event()
+
+    async def actor(body):
+        with pytest.raises(Invalid, match="client left"):
+            async for _ in body:
+                pass
+        told.set()
+
+    async def handle(exchange):
+        nursery.start_soon(actor, exchange.body())
+        await trio.sleep_forever()
+
+    async with connect(nursery, lambda *asgi: Exchange(*asgi).serve(handle)) as client:
+        await client.send_all(b"PUT / HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\nhalf")
+        await trio.sleep(1)
+    await told.wait()

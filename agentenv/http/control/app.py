@@ -1,19 +1,20 @@
 """The Quart app: it checks the key, hands the request to its route, and turns every failure into E2B's JSON."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
 
 import msgspec
 import structlog
-import trio
 from quart import Response, request
+from quart.utils import encode_headers
 from quart_trio import QuartTrio
+from quart_trio.asgi import TrioASGIHTTPConnection
 from werkzeug.exceptions import HTTPException
 
 from agentenv.actors.records import Ended
 from agentenv.actors.services import Services
-from agentenv.errors import AgentEnvError, Busy, Invalid, Unavailable
+from agentenv.errors import AgentEnvError, Busy, Unavailable
 from agentenv.http.control import (
     accounts,
     images,
@@ -35,11 +36,9 @@ from agentenv.http.control import (
     volumes,
 )
 from agentenv.http.control.routing import Call, Download, Route, Routes, Text, bearer_token
-from agentenv.http.traffic.exchange import Receive, Send
+from agentenv.http.traffic.exchange import Exchange, Receive, Send
 from agentenv.http.traffic.request import Scope
-from agentenv.tasks import within
 
-BODY_IDLE_SECONDS_MAX = 120
 _AREAS = (
     sandboxes,
     listing,
@@ -81,6 +80,7 @@ class Control:
         self._services = services
         self._quart = app = QuartTrio(__name__, static_folder=None)
         app.config["MAX_CONTENT_LENGTH"] = None
+        app.asgi_http_class = _Carrier
         app.url_map.merge_slashes = False
         for route in ROUTES:
             view = partial(self._answer, route)
@@ -88,10 +88,6 @@ class Control:
         app.register_error_handler(Exception, _failure)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            # Quart would take in a body as fast as it comes, however large. So handlers read it, and Quart sees none.
-            body = _Body(receive)
-            scope, receive = {**scope, "body": body}, body.receive_for_quart
         await self._quart(scope, receive, send)  # type: ignore[arg-type]
 
     async def _answer(self, route: Route, **path: str) -> Response:
@@ -103,7 +99,7 @@ class Control:
             team = node.volumes.authenticate(path["volume_id"], token).team
         elif route.access != "public":
             team = node.accounts.authenticate(request.headers.get("X-API-Key", ""), admin=route.access == "admin").team
-        call = Call(self._services, team, request.headers.get, scope["body"])
+        call = Call(self._services, team, request.headers.get, scope["exchange"].body())
         # A list may come as `a=1,2` or as `a=1&a=2`. Taking only the first would silently widen or narrow a filter.
         query = {name: ",".join(values) for name, values in request.args.lists()} if route.query else {}
         reply = await route.answer(call, path, query)
@@ -111,33 +107,26 @@ class Control:
             return Response(reply.value.content, content_type=reply.value.content_type)
         if isinstance(reply.value, Download):
             response = Response(reply.value.chunks, content_type="application/octet-stream")
-            response.timeout = None
             if reply.value.size is not None:
                 response.content_length = reply.value.size
             return response
         return _json(reply.value, reply.status or route.statuses[0], reply.headers)
 
 
-class _Body(AsyncIterator[bytes]):
-    def __init__(self, receive: Receive) -> None:
-        self._receive = receive
-        self._all_read = trio.Event()
+class _Carrier(TrioASGIHTTPConnection):
+    """Moves both bodies by an `Exchange`. Quart's own way would take in a body as fast as it comes, however large."""
 
-    async def __anext__(self) -> bytes:
-        if self._all_read.is_set():
-            raise StopAsyncIteration
-        with within(BODY_IDLE_SECONDS_MAX, lambda: Invalid(f"the body stalled for {BODY_IDLE_SECONDS_MAX} s")):
-            message = await self._receive()
-        if message["type"] != "http.request":
-            raise Invalid("the client left before it had sent the whole body")
-        if not message.get("more_body"):
-            self._all_read.set()
-        return bytes(message.get("body", b""))
+    async def __call__(self, receive: Any, send: Any) -> None:
+        await Exchange(self.scope, receive, send).serve(self._handle)
 
-    async def receive_for_quart(self) -> Any:
-        """All that can still come is the news that the client has left."""
-        await self._all_read.wait()
-        return await self._receive()
+    async def _handle(self, exchange: Exchange) -> None:
+        self.scope["exchange"] = exchange  # type: ignore[typeddict-unknown-key]
+        response = await self.app.handle_request(self._create_request_from_scope(exchange.send))
+        assert isinstance(response, Response)
+        async with response.response as pieces:
+            await exchange.start(response.status_code, encode_headers(response.headers))
+            async for piece in pieces:
+                await exchange.write(piece)
 
 
 async def _failure(error: Exception) -> Response:

@@ -1,11 +1,12 @@
 """One request and its response, over bare ASGI. Both bodies move only as fast as their readers."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 import trio
 
+from agentenv.errors import Invalid
 from agentenv.http.traffic.failures import Stalled
 from agentenv.http.traffic.request import Request, Scope
 from agentenv.tasks import alongside, within
@@ -50,7 +51,8 @@ class Exchange(Request):
             event = await self.receive()
             if event["type"] == "http.disconnect":
                 self._handling.cancel()
-                await trio.sleep_forever()
+                await trio.lowlevel.checkpoint()  # The handler ends here, but not an actor that reads for it.
+                raise Invalid("the client left before it had sent the whole body")
             if not event.get("more_body"):
                 self._body_ended.set()
             if body := event.get("body"):
@@ -63,6 +65,9 @@ class Exchange(Request):
             SILENCE_SECONDS_MAX, lambda: Stalled(f"the request sent nothing for {SILENCE_SECONDS_MAX} seconds")
         ):
             return await self.read()
+
+    def body(self) -> AsyncIterator[bytes]:
+        return _Pieces(self.read_in_time)
 
     async def discard_body(self) -> None:
         while await self.read_in_time():
@@ -93,7 +98,7 @@ class Exchange(Request):
 
     async def _linger(self) -> None:
         """Closing with a body unread resets the connection, and the client would never see why it was refused."""
-        if self._body_ended.is_set():
+        if self._body_ended.is_set() or self.has_no_body:
             return
         give_up_at = trio.current_time() + LINGER_SECONDS_MAX
         with trio.move_on_after(LINGER_SILENCE_SECONDS) as patience:
@@ -107,3 +112,15 @@ class Exchange(Request):
         while (await self.receive())["type"] != "http.disconnect":
             pass
         self._handling.cancel()
+
+
+class _Pieces(AsyncIterator[bytes]):
+    """Not a generator, which would have to be closed by every reader that stops early."""
+
+    def __init__(self, read: Callable[[], Awaitable[bytes]]) -> None:
+        self._read = read
+
+    async def __anext__(self) -> bytes:
+        if piece := await self._read():
+            return piece
+        raise StopAsyncIteration

@@ -28,6 +28,12 @@ class Request:
         text = self.header(name)
         return whole_number(text, f"the header {name.decode()}") if text else None
 
+    @property
+    def has_no_body(self) -> bool:
+        """Only HTTP/1 says so in its headers."""
+        is_announced = b"transfer-encoding" in self.headers or self.headers.get(b"content-length", b"0") != b"0"
+        return self.scope["http_version"] in ("1.0", "1.1") and not is_announced
+
     @cached_property
     def query(self) -> dict[str, str]:
         try:
