@@ -1,5 +1,6 @@
 """Metrics, logs and nodes."""
 
+import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -68,7 +69,12 @@ def test_the_log_tells_a_sandboxs_life_also_after_its_end(server, api):
 
     old = api.get(path).json()
     paused_ms = int(datetime.fromisoformat(old["logs"][1]["timestamp"]).timestamp() * 1000)
-    assert (old["logs"][-1]["line"], old["logEntries"][-1]["fields"]) == ("ended: it was killed", {"reason": "killed"})
+    assert old["logEntries"][-1]["fields"] == {"reason": "killed"}
+    assert json.loads(old["logs"][-1]["line"]) == {
+        "level": "info",
+        "message": "ended: it was killed",
+        "reason": "killed",
+    }
     assert told() == ["started", "paused", "resumed", "ended:"]
     assert told(cursor=paused_ms, limit=2) == ["paused", "resumed"]
     assert told(cursor=paused_ms, direction="backward") == ["paused", "started"]

@@ -4,6 +4,7 @@ from datetime import datetime
 from functools import partial
 from typing import Annotated, Literal, get_args
 
+import msgspec
 from msgspec import Meta
 
 from agentenv.actors.monitoring import Read
@@ -153,4 +154,9 @@ class OldLog(Shape, frozen=True):
 async def get_old_log(call: Call, sandbox_id: str, query: OldLogQuery) -> OldLog:
     """As `/v2`, for older clients."""
     entries = (await get_log(call, sandbox_id, LogQuery(query.start, query.limit))).logs
-    return OldLog([LogLine(each.timestamp, each.message) for each in entries], entries)
+    return OldLog([LogLine(each.timestamp, _line(each)) for each in entries], entries)
+
+
+def _line(entry: LogEntry) -> str:
+    """E2B's CLI reads it as JSON, and needs the level."""
+    return msgspec.json.encode({"level": entry.level, "message": entry.message, **entry.fields}).decode()
