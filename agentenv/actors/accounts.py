@@ -40,6 +40,7 @@ class Quota(Struct, frozen=True):
     running_memory_mib: Limit = None
     sandboxes: Limit = None  # Paused ones too.
     templates: Limit = None  # Snapshots too, each tag counted.
+    checkpoints_mib: Limit = None  # On each node.
 
 
 class TooManySecrets(Conflict):

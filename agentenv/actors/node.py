@@ -187,7 +187,7 @@ class Node:
         self.accountant = tree.child("accounts", self.accounts.run)
         tree.child("pools", pools)
         tree.child("sandboxes", self._sandboxes)
-        self.steps = Steps(tree, database, self.records, layers, self.sandbox, self.check_room)
+        self.steps = Steps(tree, database, self.records, self.quotas, layers, self.sandbox, self.check_room)
         sweeper = Sweeper(self.records, self.catalog, layers, self.restorer, storage, repository, merger)
         self._sweeper = tree.child("sweeper", sweeper.run, capacity=2)
         self.address = tree.child("requests", self._run)

@@ -1,6 +1,6 @@
 """Holds each team to its quota."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from agentenv.actors.accounts import Accounts
@@ -41,6 +41,11 @@ class Quotas:
     def check_templates(self, team: str, count: int) -> None:
         if quota := self._accounts.quotas.get(team):
             check(team, "templates and snapshots", count, quota.templates)
+
+    def check_checkpoints(self, team: str, kept_bytes: Callable[[str], int]) -> None:
+        """A checkpoint's size is known only afterwards, so the last one may pass the limit."""
+        if (quota := self._accounts.quotas.get(team)) and quota.checkpoints_mib is not None:
+            check(team, "MiB of checkpoints", (kept_bytes(team) >> 20) + 1, quota.checkpoints_mib)
 
 
 def check(team: str, what: str, wanted: int, limit: int | None) -> None:

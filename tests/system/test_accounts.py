@@ -101,6 +101,17 @@ def test_a_quota_holds_for_creates_at_once_forks_and_resumes_and_changes_without
         team.ask("DELETE", f"/sandboxes/{each['sandboxID']}")
 
 
+def test_a_quota_bounds_checkpoints_until_some_are_deleted(team):
+    team.limit(checkpointsMB=1)
+    with Sandbox.create(api_key=team.key) as sandbox:
+        steps = f"/sandboxes/{sandbox.sandbox_id}/steps"
+        sandbox.commands.run("head -c 2M /dev/urandom > data")
+        taken = team.ask("POST", steps, {}).raise_for_status().json()
+        assert refused(team.ask("POST", steps, {}))
+        team.ask("DELETE", f"{steps}/{taken['step']}").raise_for_status()
+        team.ask("POST", steps, {}).raise_for_status()
+
+
 @pytest.mark.parametrize("quota", [{"runningSandboxes": -1}, {"running_sandboxes": 1}])
 def test_a_quota_that_would_not_hold_is_refused(node, quota):
     assert node.http.put("/admin/teams/some/quota", json=quota).status_code == 400

@@ -33,7 +33,7 @@ class Tree:
         self.records, self.supervisor, self.fails_too_late = Records(database), Supervisor(), False
         self.reopened = lambda: Trees(database, Records(database), layers)
         self.database, self.head_after_a_crash = database, None
-        self.steps = Steps(self.supervisor, database, self.records, layers, lambda _: self, lambda: None)
+        self.steps = Steps(self.supervisor, database, self.records, None, layers, lambda _: self, lambda: None)
 
     async def ask(self, _):
         if self.fails_too_late:

@@ -12,6 +12,7 @@ import structlog
 import trio
 from msgspec.structs import replace
 
+from agentenv.actors.quotas import Quotas
 from agentenv.actors.records import Records
 from agentenv.actors.sandbox import Capture, Kill, OpenGuest, Rollback, SandboxMessage
 from agentenv.actors.storage.layer import Layers, Lease
@@ -86,11 +87,13 @@ class Steps:
         tree: Supervisor,
         database: Database,
         records: Records,
+        quotas: Quotas,
         layers: Layers,
         sandbox: Callable[[str], Address[SandboxMessage]],
         check_room: Callable[[], None],
     ) -> None:
-        self._records, self._layers, self._sandbox, self._check_room = records, layers, sandbox, check_room
+        self._records, self._quotas, self._layers = records, quotas, layers
+        self._sandbox, self._check_room = sandbox, check_room
         self._backlogs: dict[str, _Backlog] = {}
         self._recorders = Supervisor(restarts=Restarts(then="abandon"))
         self.trees = Trees(database, records, layers)
@@ -263,6 +266,8 @@ class Steps:
         wanted, commands, head = backlog.wanted, tuple(backlog.commands), self.trees.head(sandbox)
         if kind == "manual":
             self._check_manual_count(sandbox)
+        if kind != "start":
+            self._quotas.check_checkpoints(sandbox.settings.team, self.trees.kept_bytes)
         snapshot = sandbox.snapshot
         earlier = (head.snapshot if head else None) or snapshot
         with self._layers.lease(snapshot.layers) as lease:

@@ -70,12 +70,13 @@ class Limits(Shape, frozen=True, forbid_unknown_fields=True):
     running_memory_mb: Limit = None
     sandboxes: Limit = None
     templates: Limit = None
+    checkpoints_mb: Limit = None
 
 
 @route("PUT", "/admin/teams/<team>/quota", 204, access="admin")
 async def set_quota(call: Call, team: str, body: Limits) -> None:
     """Replace a team's whole quota. What it already has over the new limits stays."""
-    quota = Quota(body.running_sandboxes, body.running_memory_mb, body.sandboxes, body.templates)
+    quota = Quota(body.running_sandboxes, body.running_memory_mb, body.sandboxes, body.templates, body.checkpoints_mb)
     await call.node.accountant.ask(SetQuota(_checked(team), quota))
 
 
@@ -83,4 +84,6 @@ async def set_quota(call: Call, team: str, body: Limits) -> None:
 async def get_quota(call: Call, team: str) -> Limits:
     """A team has no limits until some are set."""
     quota = call.node.accounts.quotas.get(_checked(team), Quota())
-    return Limits(quota.running_sandboxes, quota.running_memory_mib, quota.sandboxes, quota.templates)
+    return Limits(
+        quota.running_sandboxes, quota.running_memory_mib, quota.sandboxes, quota.templates, quota.checkpoints_mib
+    )
