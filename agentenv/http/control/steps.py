@@ -7,11 +7,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from agentenv.actors.trajectory import diff as step_diff
-from agentenv.actors.trajectory import trees as step_trees
+from agentenv.actors.trajectory.diff import Change
 from agentenv.actors.trajectory.grading import Test
 from agentenv.actors.trajectory.steps import Checkpoint, GoBack
-from agentenv.actors.trajectory.trees import Free, Kind, Trees
+from agentenv.actors.trajectory.trees import Free, Kind, Step, Trees
 from agentenv.errors import Invalid, NotFound
 from agentenv.guest import wire
 from agentenv.http.control.routing import Call, Routes, Shape
@@ -44,7 +43,7 @@ class StepCommand(Shape, frozen=True):
     exit_code: int | None
 
 
-class Step(Shape, frozen=True):
+class StepInfo(Shape, frozen=True):
     step: int
     parent: int | None
     sandbox_id: str
@@ -70,15 +69,15 @@ class Branch(Shape, frozen=True):
 class StepTree(Shape, frozen=True):
     head: int | None
     sandboxes: list[Branch]
-    steps: list[Step]
+    steps: list[StepInfo]
 
 
-def _number(step: step_trees.Step | None) -> int | None:
+def _number(step: Step | None) -> int | None:
     return step.number if step else None
 
 
-def _step(trees: Trees, step: step_trees.Step) -> Step:
-    return Step(
+def _step(trees: Trees, step: Step) -> StepInfo:
+    return StepInfo(
         step=step.number,
         parent=_number(trees.get(step.parent)),
         sandbox_id=step.sandbox_id,
@@ -138,7 +137,7 @@ class CheckpointRequest(Shape, frozen=True):
 
 
 @route("POST", "/sandboxes/<sandbox_id>/steps", 201)
-async def take_checkpoint(call: Call, sandbox_id: str, body: CheckpointRequest) -> Step:
+async def take_checkpoint(call: Call, sandbox_id: str, body: CheckpointRequest) -> StepInfo:
     """Take a checkpoint now. Retention does not remove it."""
     steps = call.node.steps
     await steps.settle(_own(call, sandbox_id))
@@ -160,7 +159,7 @@ class RollbackRequest(Shape, frozen=True):
 
 
 @route("POST", "/sandboxes/<sandbox_id>/rollback", 200)
-async def roll_back(call: Call, sandbox_id: str, body: RollbackRequest) -> Step:
+async def roll_back(call: Call, sandbox_id: str, body: RollbackRequest) -> StepInfo:
     """Run on from a step of its tree, by default its head, with the same id and tokens. A paused sandbox resumes."""
     steps = call.node.steps
     await steps.catch_up(_own(call, sandbox_id))
@@ -190,7 +189,7 @@ class StepDiff(Shape, frozen=True):
     truncated: bool
 
 
-def _file_change(change: step_diff.Change) -> FileChange:
+def _file_change(change: Change) -> FileChange:
     before, after = change.before, change.after
     latest = after or before
     assert latest
