@@ -1,6 +1,5 @@
 """A VM and all that goes with it. It is no actor: a pool owns it first, and then a sandbox."""
 
-import hashlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
@@ -41,7 +40,7 @@ log = structlog.get_logger()
 
 def host_name(home: Path) -> str:
     """What sets this home's processes and cgroups apart from another server's."""
-    return "aenv-" + hashlib.sha256(bytes(home)).hexdigest()[:8]
+    return "aenv-" + files.path_digest(home)[:8]
 
 
 class Shape(msgspec.Struct, frozen=True):
