@@ -1,29 +1,11 @@
-"""The operator's `[backend.oss]`, `[image.cache.remote_blocks]` and `[p2p]` sections, and the S3 client."""
+"""The operator's `[backend.oss]`, `[image.cache.remote_blocks]` and `[p2p]` sections."""
 
 import re
 import shlex
-import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
-from functools import partial
-from typing import TYPE_CHECKING, Annotated, Literal
-from urllib.parse import urlsplit
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
-from obstore import exceptions
-from obstore.store import S3Store
-
-from agentenv import errors
-
-if TYPE_CHECKING:
-    from obstore.store import S3Credential
-
-CREDENTIAL_PROCESS_SECONDS_MAX = 30
-UNDATED_CREDENTIAL_SECONDS = 900  # Then the process is asked again, so that rotated keys are noticed.
-
-_VIRTUAL_HOSTED = (".amazonaws.com", ".aliyuncs.com", ".myqcloud.com")
 
 Gigabytes = Annotated[float, Meta(ge=0, le=10**9)]
 
@@ -90,75 +72,3 @@ class Login(msgspec.Struct, frozen=True):
 
     def __repr__(self) -> str:
         return "Login(...)"
-
-
-class _Printed(msgspec.Struct, frozen=True, rename="pascal"):
-    access_key_id: str
-    access_key_secret: str | None = None
-    secret_access_key: str | None = None
-    security_token: str | None = None
-    session_token: str | None = None
-    expiration: datetime | None = None
-
-
-def open_store(config: OssConfig, *, retries: int = 10) -> S3Store:
-    """A client whose keys are relative to `prefix`. Call it inside `reporting_store_errors`."""
-    endpoint = urlsplit(config.endpoint)
-    names_bucket = endpoint.netloc.startswith(f"{config.bucket}.")
-    detected = "virtual" if names_bucket or (endpoint.hostname or "").endswith(_VIRTUAL_HOSTED) else "path"
-    is_virtual = (config.addressing_style or detected) == "virtual"
-    host = f"{config.bucket}.{endpoint.netloc}" if is_virtual and not names_bucket else endpoint.netloc
-    return S3Store(
-        config.bucket,
-        prefix=config.prefix.strip("/") or None,
-        endpoint=f"{endpoint.scheme}://{host}",
-        region=config.region,
-        virtual_hosted_style_request=is_virtual,
-        credential_provider=partial(_credential, config),
-        client_options={"allow_http": endpoint.scheme == "http", "timeout": "10m", "read_timeout": "30s"},
-        retry_config={"max_retries": retries, "retry_timeout": timedelta(minutes=2)},
-    )
-
-
-@contextmanager
-def reporting_store_errors(key: str) -> Iterator[None]:
-    """The client's own errors quote the store's answer, which can repeat a key or a token."""
-    try:
-        yield
-    except (FileNotFoundError, exceptions.NotFoundError):
-        raise errors.NotFound(f"the object store has no {key}") from None
-    except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError) as error:
-        raise errors.Forbidden(f"the object store denies access to {key}; {_advice(error)}") from None
-    except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
-        raise errors.Conflict(f"{key} in the object store was changed by somebody else") from None
-    except exceptions.BaseError as error:
-        if "416 Range Not Satisfiable" in str(error):
-            raise errors.Damaged(f"{key} in the object store is cut short") from None
-        raise errors.Unavailable(f"the object store fails or does not answer for {key}; {_advice(error)}") from None
-
-
-def _advice(error: Exception) -> str:
-    return "its credential_process fails" if "credential_process" in str(error) else "check [backend.oss]"
-
-
-def _credential(config: OssConfig) -> "S3Credential":
-    printed = _Printed(config.access_key_id, config.access_key_secret, security_token=config.security_token)
-    if command := shlex.split(config.credential_process):
-        try:
-            done = subprocess.run(
-                command,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=CREDENTIAL_PROCESS_SECONDS_MAX,
-                check=True,
-            )
-            printed = msgspec.json.decode(done.stdout.decode("utf-8-sig"), type=_Printed)
-        except (OSError, ValueError, subprocess.SubprocessError, msgspec.DecodeError) as error:
-            raise errors.Unavailable(f"credential_process gave no credentials: {type(error).__name__}") from None
-    expiry = printed.expiration or datetime.now(UTC) + timedelta(seconds=UNDATED_CREDENTIAL_SECONDS)
-    return {
-        "access_key_id": printed.access_key_id,
-        "secret_access_key": printed.access_key_secret or printed.secret_access_key or "",
-        "token": printed.security_token or printed.session_token or None,
-        "expires_at": expiry.astimezone(UTC),
-    }
