@@ -124,7 +124,7 @@ def with_paused(server, count):
         deleted = server.http.delete("/sandboxes?metadata=bench%3Dlisting", timeout=600).json()["deleted"]
     assert len(deleted) == count
     original.kill()
-    return {case: ms for case, (ms, *_) in (figures | once).items()}, vmms
+    return {case: ms for case, (ms, *_) in (figures | dict(once)).items()}, vmms
 
 
 async def empty_request_microseconds(wrap):

@@ -17,10 +17,10 @@ from benches import gvisor, host, plain_qemu
 from benches.host_memory import HELD, Peak
 from benches.report import noting
 from benches.targets import at_least, beside
+from benches.workload import THINKING_SECONDS
 from tests.running_server import running_server
 
 GROUPS, FORKS, STEPS = 8, 8, 20
-THINKING_SECONDS = 1
 STEP = "echo step >> /dev/shm/log; wc -l < /dev/shm/log"  # So each result shows that no earlier step was lost.
 RATE, MEMORY = "episodes a minute", "peak host memory, MiB"
 STOCK_MIB = 180  # What each of stock QEMU's guests needs of the host.

@@ -43,7 +43,7 @@ async def time_pulls(home: Path, references: dict[str, str]) -> dict[str, float]
             began = time.perf_counter()
             await alone.disk(reference)
             figures[f"{name}, s"] = time.perf_counter() - began
-            figures[f"{name}: layers converted so far"] = alone.outcomes.count("converted")
+            figures[f"{name}: layers converted"] = alone.outcomes.count("converted")
     return figures
 
 

@@ -1,6 +1,7 @@
 """Create, run, fork, pause and resume through the stock SDK, beside gVisor, stock QEMU and the bare method."""
 
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,8 +11,8 @@ from e2b import Sandbox
 from benches import gvisor, host, plain_qemu
 from benches.report import number
 from benches.targets import at_most, beside
-from benches.timing import Samples
-from benches.workload import COMMAND, FORKS, HELD_MIB, HOLD_MEMORY, RESULT, TOUCH_MEMORY
+from benches.timing import SETTLE_SECONDS, Samples
+from benches.workload import COMMAND, FORKS, HELD_MIB, HOLD_MEMORY, RESULT, THINKING_SECONDS, TOUCH_MEMORY
 from tests.running_server import eventually, running_server
 
 NOTHING_READY = """
@@ -19,6 +20,7 @@ orchestrator.frozen_secs = 0
 pool = { network.enabled = false, vmm.enabled = false, warm.enabled = false }
 """
 FORK = f"fork {FORKS} of {HELD_MIB} MiB"
+RESTED = f"a fork's first command, after {THINKING_SECONDS} s of thinking"
 
 PEERS = {"gvisor": "gVisor", "stock": "stock QEMU"}
 REFERENCES = {"bare": "bare method"} | PEERS
@@ -32,6 +34,7 @@ CASES = {
     "resume until result, from disk": ("restore until result", "resume until result", "restore until result"),
     f"{FORK} until all run": (f"{FORK} until all run",) * 3,
     f"{FORK} until all have a result": (f"{FORK} until all have a result",) * 3,
+    RESTED: ("later command", "later command", None),
     "later command": ("later command",) * 3,
 }
 # Our case, then each bound: its kind, a factor, the reference's case, and milliseconds on top.
@@ -74,7 +77,11 @@ def with_pools(server, samples, rounds):
             sandbox.pause()
         with samples.timing("resume until result, still frozen"):
             command(sandbox.connect())
-        sandbox.kill()
+        (child,) = sandbox.fork()
+        time.sleep(THINKING_SECONDS - SETTLE_SECONDS)
+        with samples.timing(RESTED):
+            command(child)
+        server.kill_sandboxes()
 
 
 def with_nothing_ready(server, samples, rounds):

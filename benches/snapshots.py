@@ -16,6 +16,7 @@ from tests.running_server import running_server
 AT_ONCE = 50
 LARGE_ROUNDS_MAX = 3
 LARGE_MIB = 1536
+STOP, DURABLE = "The guest's stop", "Until durable"
 # The template's memory, and what its guest does first.
 CREATIONS = {
     "snapshot_creation": (128, "true"),
@@ -36,11 +37,11 @@ def started(mib, script):
 def creations(server, samples, rounds):
     for case, (mib, script) in CREATIONS.items():
         for _ in range(rounds if script == "true" else min(rounds, LARGE_ROUNDS_MAX)):
-            with started(mib, script) as sandbox, samples.timing(f"{case}: until durable"):
+            with started(mib, script) as sandbox, samples.timing((case, DURABLE)):
                 sandbox.pause()
         for _ in range(min(rounds, LARGE_ROUNDS_MAX)):
             with started(mib, script) as sandbox:
-                samples[f"{case}: the guest's stop"].append(stop_ms(server, sandbox))
+                samples[case, STOP].append(stop_ms(server, sandbox))
 
 
 def resume(sandbox):
@@ -79,5 +80,8 @@ def measure(rounds):
             build(mib)
         resumes(server, samples, rounds)
         creations(server, samples, rounds)
+    times = samples.summary()
+    rows = [[f"`{case}`", *(times.pop((case, each))["median"] for each in (STOP, DURABLE))] for case in CREATIONS]
+    caption = "Medians in milliseconds: what a polling program in the guest sees of a snapshot, and a pause's time."
     figures = {"concurrent_resume: mean, ms": statistics.mean(samples["concurrent_resume"])}
-    return {"times": samples.summary(), "figures": figures}
+    return {"tables": {caption: [["Case", STOP, DURABLE], *rows]}, "times": times, "figures": figures}

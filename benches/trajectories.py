@@ -10,10 +10,10 @@ from e2b import Sandbox
 from agentenv.trajectories import Trajectory, checkpoints
 from benches.targets import beside, under
 from benches.timing import SETTLE_SECONDS, Samples
+from benches.workload import THINKING_SECONDS
 from examples import tree_search as task
 from tests.running_server import running_server
 
-THINKING_SECONDS = 1
 SLOWDOWN_MAX = 1.1
 ROUNDS_PER_SEARCH = 20  # And for each diff of all files.
 COMMAND = "echo step >> log"

@@ -1,6 +1,7 @@
 """What every system is asked to do."""
 
 COMMAND, RESULT = "echo hi", "hi\n"  # In a login shell.
+THINKING_SECONDS = 1
 FORKS = 16
 HELD_MIB = 256
 CLI_LIST_MS_MAX = 150

@@ -115,8 +115,9 @@ def commands(stage, turns):
 @case(1, "MiB")
 def streams(stage, turns):
     for via, mib, timed in turns:
+        stage.sandbox.files.write("/dev/shm/text", (b"x" * 63 + b"\n") * (mib << 14))
         with timed("a command's output"):
-            printed = via.run(stage.sandbox, f"yes {'x' * 63} | head -c {mib}M")
+            printed = via.run(stage.sandbox, "cat /dev/shm/text")
         with timed("a command's input"):
             counted = via.pipe(stage.sandbox, "wc -c", bytes(mib << 20))
         assert len(printed) + 1 == int(counted) == mib << 20
