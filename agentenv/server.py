@@ -28,6 +28,9 @@ from agentenv.http import listener, tls
 from agentenv.supervisor import Supervisor
 from agentenv.tasks import ungrouped
 
+# How long a thread that computes in Python keeps the event loop waiting, after each of the loop's system calls.
+THREAD_TURN_SECONDS = 0.0002
+
 log = structlog.get_logger()
 
 
@@ -68,6 +71,7 @@ def _run_until_signal(job: Callable[[], Awaitable[None]]) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # VMMs inherit it. A core holds secrets or a guest's memory.
+    sys.setswitchinterval(THREAD_TURN_SECONDS)
     with ungrouped():
         trio.run(_until_signal, job)
 

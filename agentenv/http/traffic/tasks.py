@@ -1,1 +1,0 @@
-from agentenv.tasks import map_in_turns as map_in_turns
