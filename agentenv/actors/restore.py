@@ -12,6 +12,7 @@ import trio
 from agentenv.actors import pool
 from agentenv.actors.capture import worth_sharing
 from agentenv.actors.repository.traces import Starting
+from agentenv.actors.spare_time import Primer, lull
 from agentenv.actors.storage import device
 from agentenv.actors.storage.layer import Layers
 from agentenv.actors.storage.memory import device_of
@@ -28,10 +29,6 @@ from agentenv.supervisor import Address, Mailbox, Supervisor
 from agentenv.tasks import gather, in_thread, while_running
 from agentenv.vmm.platform import DRIVERS
 
-LULL_SECONDS_MAX = 1  # So that a host that is always busy still refills its pools.
-LOAD_POLL_SECONDS = 0.05
-PRIMING_AFTER_SECONDS = 0.05  # A user who does not think has asked for something by then.
-PRIMING_WAIT_SECONDS_MAX = 30
 RESTORES_PER_CORE = 4  # More at once would only make each slower, until their VMMs seem silent.
 
 T = TypeVar("T")
@@ -47,7 +44,7 @@ class Restorer:
         self._pools: dict[str, tuple[PoolAddress, Stack]] = {}  # Least lately used first, with the layers each needs.
         self._lasting: Stack = ()
         self.has_pools = True  # Of VMs.
-        self._priming = trio.Lock()
+        self._primer = Primer(lambda: self.has_pools)
         self._turns = trio.CapacityLimiter(RESTORES_PER_CORE * (os.cpu_count() or 1))
 
     async def restore(self, snapshot: Snapshot, *, clones: int = 1, popular: bool = False) -> Vm:
@@ -62,18 +59,8 @@ class Restorer:
         async with self._turns:
             vm = await self._prepare(snapshot, clones, popular=popular)
         if self._config.warm.enabled:
-            vm.once_awake = self._prime
+            vm.once_awake = self._primer.prime
         return vm
-
-    async def _prime(self, vm: Vm) -> None:
-        """While a cold VM's user thinks and a core is free, have it run the code that its first command will."""
-        with trio.move_on_after(PRIMING_WAIT_SECONDS_MAX):
-            await trio.sleep(PRIMING_AFTER_SECONDS)
-            async with self._priming:
-                await _free_core()
-                if self.has_pools and not vm.is_stopped:
-                    vm.channel.tell(wire.Prime())
-                    await trio.sleep(LOAD_POLL_SECONDS)  # Until its work shows in the load.
 
     def keep_ready(self, snapshot: Snapshot) -> None:
         """Fill the pools for this snapshot now, and never let them retire."""
@@ -186,7 +173,7 @@ class Restorer:
         usable: Callable[[T], bool],
     ) -> PoolAddress:
         async def make_in_a_lull() -> T:
-            await _lull()
+            await lull()
             return await make()
 
         async def run(mailbox: Mailbox[pool.PoolMessage]) -> None:
@@ -226,21 +213,6 @@ async def _worth_sharing(delta: list[Path], clones: int) -> bool:
     """Layers overlap, so their sizes only bound what they hold together; but that bound usually settles it."""
     bound = sum(path.stat().st_size for path in delta)
     return worth_sharing(bound, clones) and worth_sharing(await in_thread(layer_files.stored_bytes, *delta), clones)
-
-
-async def _lull() -> None:
-    """Wait a little for a free core. The server's own part in a refill cannot be given a low priority."""
-    with trio.move_on_after(LULL_SECONDS_MAX):
-        await _free_core()
-
-
-async def _free_core() -> None:
-    while _runnable_threads() > (os.cpu_count() or 1):  # noqa: ASYNC110 (the kernel has no event for it)
-        await trio.sleep(LOAD_POLL_SECONDS)
-
-
-def _runnable_threads() -> int:
-    return int(Path("/proc/loadavg").read_bytes().split()[3].partition(b"/")[0])
 
 
 def _alive(vm: Vm) -> bool:
