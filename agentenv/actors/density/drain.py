@@ -9,7 +9,8 @@ from agentenv.actors.node import Node
 from agentenv.actors.repository.sharing import Sharing
 from agentenv.actors.sandbox import Drain
 from agentenv.errors import AgentEnvError, NotFound
-from agentenv.tasks import gather
+from agentenv.model import Sandbox
+from agentenv.tasks import for_each
 
 AT_ONCE = 8
 
@@ -27,23 +28,19 @@ async def drain(node: Node, sharing: Sharing) -> Drained:
         await trio.sleep(0.05)
     # Running ones first: theirs is the work that would be lost.
     sandboxes = sorted(node.records.sandboxes.all(), key=lambda each: each.state != "running")
-    drained, to_pause, to_upload = Drained([], {}, []), iter(sandboxes), iter(sandboxes)
+    drained = Drained([], {}, [])
 
-    async def pause() -> None:
-        for each in to_pause:
-            if not each.settings.team:
-                drained.failed[each.id] = "a build, a conversion or a grading is using it"
-            elif (each.vm or each.parked) and await attempt(each.id, node.sandbox(each.id).ask(Drain())):
-                drained.paused.append(each.id)
+    async def pause(each: Sandbox) -> None:
+        if not each.settings.team:
+            drained.failed[each.id] = "a build, a conversion or a grading is using it"
+        elif (each.vm or each.parked) and await attempt(each.id, node.sandbox(each.id).ask(Drain())):
+            drained.paused.append(each.id)
 
-    async def upload() -> None:
-        for each in to_upload:
-            if each.id in drained.failed:
-                continue
-            if not sharing.may_leave(each):
-                drained.kept.append(each.id)
-            else:
-                await attempt(each.id, sharing.offer(each.id))
+    async def upload(each: Sandbox) -> None:
+        if sharing.may_leave(each):
+            await attempt(each.id, sharing.offer(each.id))
+        else:
+            drained.kept.append(each.id)
 
     async def attempt(sandbox_id: str, step: Awaitable[object]) -> object:
         try:
@@ -54,6 +51,6 @@ async def drain(node: Node, sharing: Sharing) -> Drained:
             drained.failed[sandbox_id] = str(error)
         return None
 
-    await gather(*[pause] * AT_ONCE)
-    await gather(*[upload] * AT_ONCE)
+    await for_each(sandboxes, pause, at_once=AT_ONCE)
+    await for_each((each for each in sandboxes if each.id not in drained.failed), upload, at_once=AT_ONCE)
     return drained
