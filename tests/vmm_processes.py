@@ -1,15 +1,6 @@
 """A sandbox's VMM, as the host sees it."""
 
-import json
-import sqlite3
-from contextlib import closing
 from pathlib import Path
-
-
-def vmm_pid(server, sandbox):
-    with closing(sqlite3.connect(f"file:{server.home}/records.db?mode=ro", uri=True)) as database:
-        (record,) = database.execute("SELECT record FROM sandboxes WHERE id = ?", [sandbox.sandbox_id]).fetchone()
-    return json.loads(record)["vm"]["pid"]
 
 
 def in_memory(pid, *texts):

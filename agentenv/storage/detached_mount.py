@@ -8,10 +8,10 @@ from agentenv.linux import checked, libc
 _SYS_FSOPEN, _SYS_FSCONFIG, _SYS_FSMOUNT = 430, 431, 432
 _SET_FLAG, _SET_STRING, _CREATE = 0, 1, 6
 _CLOSE_ON_EXEC = 1
-_NOSUID_NODEV_NOEXEC = 2 | 4 | 8
+NOSUID, NODEV, NOEXEC, NOATIME = 2, 4, 8, 16
 
 
-def mount_detached(kind: str, options: Mapping[str, object]) -> int:
+def mount_detached(kind: str, options: Mapping[str, object], attributes: int = NOSUID | NODEV | NOEXEC) -> int:
     """Returns a descriptor of its root. An option that takes no value is given as None."""
     context = checked(libc.syscall(_SYS_FSOPEN, kind.encode(), _CLOSE_ON_EXEC), f"find the file system {kind}")
     try:
@@ -19,6 +19,6 @@ def mount_detached(kind: str, options: Mapping[str, object]) -> int:
             command, text = (_SET_FLAG, None) if value is None else (_SET_STRING, str(value).encode())
             checked(libc.syscall(_SYS_FSCONFIG, context, command, key.encode(), text, 0), f"set {key} of a {kind}")
         checked(libc.syscall(_SYS_FSCONFIG, context, _CREATE, None, None, 0), f"make a {kind}")
-        return checked(libc.syscall(_SYS_FSMOUNT, context, _CLOSE_ON_EXEC, _NOSUID_NODEV_NOEXEC), f"mount a {kind}")
+        return checked(libc.syscall(_SYS_FSMOUNT, context, _CLOSE_ON_EXEC, attributes), f"mount a {kind}")
     finally:
         os.close(context)

@@ -11,15 +11,13 @@ from typing import NamedTuple
 
 from agentenv import files
 from agentenv.linux import checked, libc
+from agentenv.storage.detached_mount import NOATIME, NODEV, NOSUID, mount_detached
 
 HANDLE_BYTES = 8  # ext4's: an inode's number and its generation.
 RACES_MAX = 64
 
 _SETGROUPS, _SETFSUID, _SETFSGID, _GETDENTS64 = 116, 122, 123, 217
-_FSOPEN, _FSCONFIG, _FSMOUNT, _OPENAT2, _FACCESSAT2 = 430, 431, 432, 437, 439
-_SET_FLAG, _SET_STRING, _CREATE = 0, 1, 6
-_CLOEXEC = 1
-_NOSUID, _NODEV, _NOATIME = 0x2, 0x4, 0x10
+_OPENAT2, _FACCESSAT2 = 437, 439
 _NO_XDEV, _NO_MAGICLINKS, _IN_ROOT = 0x1, 0x2, 0x10
 _AT_EACCESS, _AT_EMPTY_PATH = 0x200, 0x1000
 _LOOP_CONFIGURE, _LOOP_CTL_GET_FREE = 0x4C0A, 0x4C82
@@ -53,12 +51,9 @@ def path_of(fd: int) -> str:
 
 def mount_nowhere(image_fd: int) -> int:
     """Mount an ext4 image at no path. The mount and its loop device go when the descriptors on it do."""
-    with _loop_device(image_fd) as device, closing_fd(_call("fsopen", _FSOPEN, b"ext4", _CLOEXEC)) as context:
-        _call("fsconfig", _FSCONFIG, context, _SET_STRING, b"source", device.encode(), 0)
-        _call("fsconfig", _FSCONFIG, context, _SET_STRING, b"errors", b"remount-ro", 0)
-        _call("fsconfig", _FSCONFIG, context, _SET_FLAG, b"discard", None, 0)
-        _call("read the volume's file system", _FSCONFIG, context, _CREATE, None, None, 0)
-        return _call("fsmount", _FSMOUNT, context, _CLOEXEC, _NOSUID | _NODEV | _NOATIME)
+    with _loop_device(image_fd) as device:
+        options = {"source": device, "errors": "remount-ro", "discard": None}
+        return mount_detached("ext4", options, NOSUID | NODEV | NOATIME)  # With noexec, guests could run nothing in it.
 
 
 @contextmanager

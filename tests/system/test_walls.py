@@ -21,7 +21,6 @@ from agentenv.vmm.jail import Jail
 from tests.bare_vm import bare_vm
 from tests.prepared import DEPS, ROOT
 from tests.running_server import eventually
-from tests.vmm_processes import vmm_pid
 
 MIB = 1 << 20
 
@@ -55,7 +54,7 @@ def status_of(task):
 
 
 def test_a_vmm_has_a_user_and_namespaces_of_its_own_and_no_privilege(server, pair):
-    pids = [vmm_pid(server, each) for each in pair]
+    pids = [server.vmm_of(each) for each in pair]
     for thread in Path(f"/proc/{pids[0]}/task").glob("*/status"):
         with suppress(FileNotFoundError, ProcessLookupError):  # An idle worker has ended.
             status = status_of(thread)
@@ -70,7 +69,7 @@ def test_a_vmm_has_a_user_and_namespaces_of_its_own_and_no_privilege(server, pai
 
 
 def test_a_vmm_reaches_no_other_disk_memory_socket_or_secret(server, pair):
-    own, other = (vmm_pid(server, each) for each in pair)
+    own, other = (server.vmm_of(each) for each in pair)
     home, theirs = server.home, Path(f"/proc/{other}")
     pair[1].commands.run("echo private > file; sync")  # So that it has a writable layer.
     files = [home / "records.db", *home.glob("secrets/**/*"), *home.glob("vms/*/*"), *home.rglob("*.data")]
@@ -90,7 +89,7 @@ def test_a_vmm_reaches_no_other_disk_memory_socket_or_secret(server, pair):
 
 
 def test_a_vmm_can_write_to_nothing_shared(server, pair):
-    one, other = (probe(vmm_pid(server, each)) for each in pair)
+    one, other = (probe(server.vmm_of(each)) for each in pair)
     assert set(one["writable"]) - {"/dev/kvm"} == {"/dev/null", "/dev/urandom"}
     assert not any(each["is_directory"] for each in one["descriptors"])
     theirs = {each["file"] for each in other["descriptors"]}
@@ -102,7 +101,7 @@ def test_a_vmm_can_write_to_nothing_shared(server, pair):
     assert [each for each in shared if each["writable"]] == []
     on_host = [each["target"] for each in files if each["writable"] and str(server.home) in each["target"]]
     assert on_host == []
-    mappings = Path(f"/proc/{vmm_pid(server, pair[0])}/maps").read_text().splitlines()
+    mappings = Path(f"/proc/{server.vmm_of(pair[0])}/maps").read_text().splitlines()
     assert [line for line in mappings if " rw-s " in line and "[" not in line and "kvm-vcpu" not in line] == []
 
 
@@ -148,7 +147,7 @@ def cgroup_number(pid, controller, version_1, version_2):
 
 
 def test_a_vmms_cgroup_limits_its_cpu_memory_and_threads(server, pair):
-    pid = vmm_pid(server, pair[0])
+    pid = server.vmm_of(pair[0])
     assert cgroup_number(pid, "cpu", "cpu.cfs_quota_us", "cpu.max") == 200_000
     assert cgroup_number(pid, "memory", "memory.limit_in_bytes", "memory.max") == (520 + cgroups.VMM_MEMORY_MIB) * MIB
     assert cgroup_number(pid, "pids", "pids.max", "pids.max") == 1 + cgroups.VMM_THREADS
@@ -156,7 +155,7 @@ def test_a_vmms_cgroup_limits_its_cpu_memory_and_threads(server, pair):
 
 def test_a_fork_bomb_harms_only_its_own_sandbox(server, hostile):
     with Sandbox.create() as bombed:
-        pid = vmm_pid(server, bombed)
+        pid = server.vmm_of(bombed)
         bombed.commands.run("bomb() { bomb | bomb & }; bomb 2>/dev/null", user="root", background=True, timeout=0)
         eventually(lambda: int(bombed.files.read("/proc/loadavg").split()[3].split("/")[1]) > 200, 120)
         assert as_root(hostile, "echo answered") == "answered\n"
@@ -168,14 +167,14 @@ def test_a_memory_hog_is_killed_inside_its_guest(server, hostile):
     with pytest.raises(CommandExitException):
         as_root(hostile, "python3 -S -c 'import mmap; mmap.mmap(-1, 2 << 30, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)'")
     assert "Killed process" in as_root(hostile, "dmesg")
-    assert cgroup_number(vmm_pid(server, hostile), "memory", "memory.usage_in_bytes", "memory.current") > 400 * MIB
+    assert cgroup_number(server.vmm_of(hostile), "memory", "memory.usage_in_bytes", "memory.current") > 400 * MIB
 
 
 def test_a_disk_filler_fills_only_its_own_disk(server, hostile, pair):
     fill = "fallocate -l $(($(stat -f -c %a /) * 4096 - (20 << 20))) /most; head -c 1G /dev/zero 2>&1 > /rest; true"
     assert "No space left" in as_root(hostile, fill)
     assert int(as_root(pair[1], "stat -f -c %a /")) * 4096 > 4096 * MIB
-    (disk,) = (fd for fd in Path(f"/proc/{vmm_pid(server, hostile)}/fd").iterdir() if is_inherited_disk(fd))
+    (disk,) = (fd for fd in Path(f"/proc/{server.vmm_of(hostile)}/fd").iterdir() if is_inherited_disk(fd))
     with opened(disk, os.O_WRONLY) as fd:  # Nor can its VMM make the disk grow.
         size = os.fstat(fd).st_size
         with pytest.raises(OSError, match=r"No space|Invalid|too large"):
@@ -191,7 +190,7 @@ def is_inherited_disk(fd):
 
 
 def test_the_console_is_bounded_and_a_full_one_stops_nothing(server, hostile):
-    console = Path(f"/proc/{vmm_pid(server, hostile)}/fd/1")
+    console = Path(f"/proc/{server.vmm_of(hostile)}/fd/1")
     as_root(hostile, f"head -c {CONSOLE_BYTES_MAX + 4096} /dev/zero | tr '\\0' x > /dev/ttyS0")
     eventually(lambda: console.read_bytes().endswith(b"xxxx"))
     assert console.stat().st_size == CONSOLE_BYTES_MAX
@@ -244,7 +243,7 @@ def test_root_speaking_as_the_agent_ends_that_channel_and_a_new_one_carries_on(s
 def test_endless_frames_disturb_no_neighbour_and_do_not_save_their_sandbox(server, pair):
     bystander = pair[1].commands.run("read line; echo $line", stdin=True, background=True, timeout=120)
     with Sandbox.create() as flooder:
-        pid, flood = vmm_pid(server, flooder), speak_as_the_agent(flooder, UNASKED, "endlessly")
+        pid, flood = server.vmm_of(flooder), speak_as_the_agent(flooder, UNASKED, "endlessly")
         eventually(lambda: len(breaches(server, flooder)) >= 1, 120)
         pair[1].commands.send_stdin(bystander.pid, "still here\n")
         assert bystander.wait().stdout == "still here\n"
