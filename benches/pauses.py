@@ -28,7 +28,8 @@ def live_bytes(server, sandbox):
 def after_pauses(rounds, pauses, sizes_taken=SIZES_TAKEN):
     """Every pause is captured and synced. Only the resumes that are timed wait until the frozen VM is gone.
 
-    The live data grows until the guest has gone once round its journal, which takes about 1,400 of these syncs.
+    The live data is mostly the guest's journal. On disk it grows for one lap of that, which is 1,365 of these syncs.
+    In memory it grows for five: each lap leaves other blocks of it in the guest's page cache.
     """
     samples, sizes = Samples(), {}
     with running_server(f"[orchestrator]\nfrozen_secs = {FROZEN_SECONDS}\n") as server:
