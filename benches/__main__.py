@@ -81,12 +81,12 @@ def parse_arguments():
 def main():
     def say(text):
         print(text, end="\n\n", flush=True)
-        with (output / "report.md").open("a") as file:
-            print(text, end="\n\n", file=file)
+        said.append(text)
+        (output / "report.md").write_text("\n\n".join(said) + "\n")
 
     arguments = parse_arguments()
     prepared.download()
-    output, machine, results = arguments.output, host.describe(), {}
+    output, machine, results, said = arguments.output, host.describe(), {}, []
     output.mkdir(parents=True, exist_ok=True)
     say(f"# Benchmarks\n\nOn {machine}.")
     try:

@@ -62,8 +62,6 @@ def noting(failures, what):
     """For a part of a suite whose failure need not lose the rest."""
     try:
         yield
-    except TimeoutError:  # The suite's own.
-        raise
     except Exception as error:
         traceback.print_exc()
         failures.append(f"{what}: {failure(error)}")

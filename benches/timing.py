@@ -6,8 +6,6 @@ import time
 from collections import defaultdict
 from contextlib import contextmanager
 
-from benches.targets import at_most as at_most
-
 SETTLE_SECONDS = 0.15  # Before each sample, so that it does not pay for the clean-up after the last.
 
 
