@@ -64,18 +64,23 @@ def overhead(server):
 
 
 def limits(server):
-    """The rates at which the server's own process would fill one core, however fast the guests were."""
+    """The rates at which the server would fill a core, however fast the guests were: its event loop, and all of it."""
+
+    def cpu_seconds():
+        loop = next(each for each in process.threads() if each.id == process.pid)
+        return loop.user_time + loop.system_time, sum(process.cpu_times()[:2])
 
     def rate(job, count):
-        before = sum(process.cpu_times()[:2])
+        before = cpu_seconds()
         for _ in range(count):
             job()
-        return round(count / (sum(process.cpu_times()[:2]) - before))
+        return [round(count / (now - then)) for now, then in zip(cpu_seconds(), before, strict=True)]
 
     process = psutil.Process(server.process.pid)
     with Sandbox.create(timeout=3600) as sandbox:
         server.wait_for_pools()
         return {
+            "API calls": rate(lambda: server.http.get(f"/sandboxes/{sandbox.sandbox_id}"), CALLS * 5),
             "commands": rate(lambda: sandbox.commands.run("true"), CALLS),
             "pauses and resumes": rate(lambda: sandbox.pause() and sandbox.connect(), CALLS // 3),
             "creates and kills": rate(lambda: Sandbox.create().kill(), CALLS // 10),
@@ -161,11 +166,14 @@ def measure(_rounds):
             ["Call", "Median round trip, ms", "The server's CPU, ms"],
             *([name, *each] for name, each in calls.items()),
         ],
+        "How many fit in a second of CPU. The loop has one core; other threads can use more, unless they run Python.": [
+            ["Operation", "The event loop's thread", "The server's whole process"],
+            *([name, *each] for name, each in rates.items()),
+        ],
         "With many paused sandboxes, in milliseconds. The last two are single runs, and the others medians.": [
             ["Case", f"{PAUSED // 10:,}", f"{PAUSED:,}"],
             *([case, few[case], many[case]] for case in many),
         ],
     }
-    figures = {f"{name} for a second of the server's CPU": rate for name, rate in rates.items()}
-    figures["a request's id and timing, µs of CPU"] = watched - plain
+    figures = {"a request's id and timing, µs of CPU": watched - plain}
     return {"tables": tables, "targets": targets, "figures": figures}
