@@ -28,7 +28,7 @@ from tests.running_server import running_server
 from tests.shared_repository import seeded_directory
 
 SETTLE_SECONDS = 0.03
-SECONDS_PER_CELL = 0.7  # A size gets no further round once each interface has had this long, on average.
+SECONDS_PER_CELL = 0.5  # A size gets no further round once each interface has had this long, on average.
 # What is flagged: more than this times the job's growth, or than this times plain HTTP's time and an allowance.
 GROWTH_TOLERANCE, GAP_TOLERANCE = 1.2, 1.5
 ALLOWANCES_MS = {"SDK": 10, "CLI": 150, "Gateway": 10}
