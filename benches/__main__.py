@@ -92,7 +92,8 @@ def main():
     try:
         for suite in arguments.suites:
             results[suite] = run(suite, arguments.rounds or ROUNDS[suite])
-            (output / "results.json").write_text(json.dumps({"host": machine, "suites": results}, indent=2) + "\n")
+            kept = json.dumps({"host": machine, "suites": results}, indent=2, default=float)  # For numpy's numbers.
+            (output / "results.json").write_text(kept + "\n")
             say(report.section(suite, results[suite]))
     finally:
         say(report.shortfalls(results))
