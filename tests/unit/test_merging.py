@@ -2,7 +2,7 @@
 
 import os
 import threading
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from random import Random
 from types import SimpleNamespace
 
@@ -13,6 +13,7 @@ import trio
 from agentenv import errors
 from agentenv.actors.storage import merger
 from agentenv.actors.storage.layer import Layers
+from agentenv.actors.storage.sweeper import Sweeper
 from agentenv.model import Context, Machine, Snapshot, new_id
 from agentenv.storage import layers, merging
 from agentenv.storage.lsmt import BLOCK_BYTES, Index
@@ -97,7 +98,8 @@ class Rig:
 
     def __init__(self, home, monkeypatch):
         self.supervisor, self.templates = Supervisor(), {}
-        self.layers = Layers(self.supervisor, home, None, lambda: None)
+        self.repository = SimpleNamespace(objects=None, has_layer=lambda layer: layer in self.stack)
+        self.layers = Layers(self.supervisor, home, self.repository, lambda: None)
         self.merger = merger.Merger(self.supervisor, self.layers, SimpleNamespace(snapshots=self.templates))
         self.stack, self.model = (), np.zeros(BLOCKS, int)
         self.gate, self.begun = threading.Event(), threading.Event()
@@ -228,6 +230,26 @@ async def test_a_ready_merge_is_kept_only_while_a_sandbox_has_its_layers(deep_st
         assert rig.layers.leases.held() == rig.extras() != set()
         rig.merger.retire_all_but(set(rig.stack[:-1]))
         assert (rig.layers.leases.held(), await rig.capture()) == (set(), DEPTH + 1)
+
+
+async def test_a_ready_merge_is_evicted_with_the_paused_sandbox_that_it_is_for(deep_stack):
+    async def no_devices():
+        return {}
+
+    async with deep_stack() as rig:
+        await rig.begin_merge()
+        await rig.finish_merges()
+        paused = SimpleNamespace(snapshot=rig.snapshot(), vm=None)
+        records = SimpleNamespace(sandboxes=SimpleNamespace(all=lambda: [paused]))
+        catalog, restorer = SimpleNamespace(snapshots={}), SimpleNamespace(retire_all_but=lambda _: None)
+        storage = SimpleNamespace(devices=no_devices)
+        sweeper = Sweeper(records, catalog, rig.layers, restorer, storage, rig.repository, rig.merger)
+        await sweeper._sweep()
+        assert len(rig.extras()) == 1
+        rig.layers.holdings = SimpleNamespace(pinned=lambda _: nullcontext())
+        await rig.layers.evict(0, set())
+        await sweeper._sweep()
+        assert os.listdir(rig.layers.directory) == []
 
 
 @pytest.mark.parametrize(("is_template", "depth"), [(False, 2), (True, 5)])

@@ -83,7 +83,9 @@ class Sweeper:
         served = {layer for stack in devices.values() for layer in stack}
         # A capture of only the disks is in no record.
         disks = (devices.get(name, ()) for sandbox in sandboxes if sandbox.vm for name in sandbox.vm.devices)
-        self._merger.retire_all_but(recorded.union(*disks))
+        # A merged layer is in no repository, so it would stay here for as long as its evicted sandbox is paused.
+        evicted = {name.removesuffix(".swept") for name in local if name.endswith(".swept")}
+        self._merger.retire_all_but(recorded.union(*disks) - evicted)
         leased = self._layers.leases.held()
         self._restorer.retire_all_but(named | recorded)
         doomed = _unname(self._layers.directory, local, named | leased | recorded | served)
