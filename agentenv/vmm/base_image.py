@@ -5,7 +5,7 @@ from pathlib import Path
 from agentenv.vmm import debian
 
 USER = "user"
-# As in images. Each sync moves on in the journal, so in time a sandbox's layers hold all of it, and its memory a third.
+# As in images. Each sync moves on in the journal, so in time a sandbox's disk holds all of it, and its memory too.
 JOURNAL_MIB = 32
 
 PACKAGES = [
