@@ -330,7 +330,7 @@ class Node:
         with self.layers.lease(snapshot.layers):
             made = await self._start(Start(wanted, popular=request.popular))
         if (made.settings.template_id, made.settings.metadata) != (settings.template_id, settings.metadata):
-            raise Conflict("this Idempotency-Key was used for a different request; use a new key")
+            raise _key_reused()
         return made
 
     async def _refuse_if_spent(self, sandbox_id: str) -> None:
@@ -356,6 +356,8 @@ class Node:
 
         key, live = request.idempotency_key, self.records.sandboxes
         ids = [self.keyed_id(f"{request.sandbox_id}/{n}", key) if key else new_id() for n in range(request.count)]
+        if not all(self._is_forked_as(live[each], request) for each in ids if each in live):
+            raise _key_reused()
         if all(each in live for each in ids):
             return [live[each] for each in ids]
         self.check_room()
@@ -363,6 +365,10 @@ class Node:
         with self.layers.lease() as lease:
             parent = await self.steps.branch(request.sandbox_id, request.step, request.count, request.pins, lease)
             return await gather(*(partial(start_child, each) for each in ids))
+
+    def _is_forked_as(self, child: Sandbox, request: Fork) -> bool:
+        step = self.steps.trees.get(child.origin.step if child.origin else None)
+        return child.pins == request.pins and request.step in (None, step and step.number)
 
     async def _take_snapshot(self, request: TakeSnapshot) -> Template:
         """One with a name needs no key: a repeat moves the name, and so leaves one snapshot too."""
@@ -375,6 +381,10 @@ class Node:
             await self.layers.publish(snapshot.layers)
             name = catalog.Name(snapshot, team, request.name, request.tag, team and source, template_id=template_id)
             return await self.templates.ask(name)
+
+
+def _key_reused() -> Conflict:
+    return Conflict("this Idempotency-Key was used for a different request; use a new key")
 
 
 def _operator_key(config: Config) -> str:

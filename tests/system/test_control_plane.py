@@ -54,6 +54,17 @@ def test_a_repeated_fork_or_snapshot_makes_nothing_new(api):
     assert "sandbox" in post("fork", "other")[0]
 
 
+def test_a_key_does_not_give_the_forks_of_another_step_or_seed(api):
+    def fork(**body):
+        return api.post(f"{path}/fork", json=body, headers={"Idempotency-Key": "same"})
+
+    path = f"/sandboxes/{Sandbox.create().sandbox_id}"
+    first, second = (api.post(f"{path}/steps").json()["step"] for _ in range(2))
+    made = fork(step=first).json()
+    assert fork(step=first).json() == made
+    assert [fork(step=second).status_code, fork(step=first, seed=1).status_code] == [409, 409]
+
+
 def test_traffic_wakes_only_a_sandbox_that_asked_for_it_and_only_with_its_token(server, api):
     waking, sleeping = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True}), Sandbox.create()
     waking.set_timeout(0)
