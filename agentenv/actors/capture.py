@@ -12,9 +12,9 @@ from agentenv.actors.storage import device
 from agentenv.actors.storage.layer import Layers, Lease
 from agentenv.actors.vm import Vm
 from agentenv.model import LayerId, Snapshot, Stack
-from agentenv.storage import layers as layer_files
 from agentenv.storage import memory
 from agentenv.storage.free_pages import without_free
+from agentenv.storage.layers import stored_bytes
 from agentenv.storage.lsmt import BLOCK_BYTES
 from agentenv.tasks import gather, in_thread
 
@@ -99,4 +99,4 @@ class _MemorySaver:
         """A flat layer is the fastest to share, but it repeats the base, so that must not be much the larger part."""
         fresh_bytes = self._written_bytes - self._vm.flattened_bytes
         shared = clones > 0 and self._vm.vmm.takes_layers and worth_sharing(fresh_bytes, clones)
-        return shared and layer_files.stored_bytes(base) < 4 * fresh_bytes
+        return shared and stored_bytes(base) < 4 * fresh_bytes

@@ -375,7 +375,10 @@ class Node:
         source, team, key = request.sandbox_id, request.team, request.idempotency_key
         template_id = self.keyed_id(f"{source}/snapshot", key) if key and not request.name else new_id()
         if template_id in self.catalog.templates:
-            return self.catalog.templates[template_id]
+            template, snapshot = self.catalog.resolve(team, template_id)
+            if bool(snapshot.memory) != request.keep_memory:
+                raise _key_reused()
+            return template
         with self.layers.lease() as lease:
             snapshot = (await self.sandbox(source).ask(Capture(lease, request.keep_memory))).snapshot
             await self.layers.publish(snapshot.layers)

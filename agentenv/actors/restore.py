@@ -23,8 +23,8 @@ from agentenv.guest import wire
 from agentenv.model import Snapshot, Stack
 from agentenv.net.policy import Policy
 from agentenv.net.slot import Slot
-from agentenv.storage import layers as layer_files
 from agentenv.storage import memory
+from agentenv.storage.layers import stored_bytes
 from agentenv.supervisor import Address, Mailbox, Supervisor
 from agentenv.tasks import gather, in_thread, while_running
 from agentenv.vmm.platform import DRIVERS
@@ -212,7 +212,7 @@ def _spares_name(shape: Shape) -> str:
 async def _worth_sharing(delta: list[Path], clones: int) -> bool:
     """Layers overlap, so their sizes only bound what they hold together; but that bound usually settles it."""
     bound = sum(path.stat().st_size for path in delta)
-    return worth_sharing(bound, clones) and worth_sharing(await in_thread(layer_files.stored_bytes, *delta), clones)
+    return worth_sharing(bound, clones) and worth_sharing(await in_thread(stored_bytes, *delta), clones)
 
 
 def _alive(vm: Vm) -> bool:

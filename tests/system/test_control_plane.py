@@ -47,6 +47,8 @@ def test_a_repeated_fork_or_snapshot_makes_nothing_new(api):
     assert snapshots == [post("snapshots", "same")] * 3
     assert (len(api.get("/v2/sandboxes").json()), len(api.get("/snapshots").json())) == (3, 1)
     assert post("snapshots", "other") != snapshots[0]
+    path, headers = f"/sandboxes/{parent.sandbox_id}/snapshots", {"Idempotency-Key": "same"}
+    assert api.post(path, json={"memory": False}, headers=headers).status_code == 409
 
     Sandbox.kill(forks[0][0]["sandbox"]["sandboxID"])
     ended, kept = post("fork", "same", count=2)

@@ -97,6 +97,9 @@ class Catalog:
         self.templates, self.snapshots = templates, snapshots
         self._by_name = {(each.team, each.name): each.id for each in self.templates.values() if each.name}
 
+    def named_layers(self) -> set[str]:
+        return {layer for snapshot in self.snapshots.values() for layer in snapshot.layers}
+
     def find(self, team: str | None, reference: str) -> Template:
         """By id or name, with any tag ignored. A team's own template hides a stock one of the same name."""
         name = reference.lower().partition(":")[0]

@@ -16,9 +16,9 @@ from agentenv.actors.storage.device import Bind, DeviceMessage
 from agentenv.actors.storage.layer import Layers, Lease
 from agentenv.errors import AgentEnvError, Busy
 from agentenv.model import LayerId, Snapshot, Stack
-from agentenv.storage import layers as layer_files
 from agentenv.storage import merging
 from agentenv.storage.database import free_bytes
+from agentenv.storage.layers import LayerWriter, merge
 from agentenv.supervisor import Address, Mailbox, Message, Supervisor
 from agentenv.tasks import in_thread
 
@@ -84,7 +84,7 @@ class Merger:
         log.warning("merging has fallen behind, so a capture waits for it", layers=len(stack))
         kept = self._layers_to_keep(stack, depth, await in_thread(merging.weigh, self._layers.paths(stack)))
         merged = lease.new_layer()
-        await in_thread(layer_files.merge, self._layers.paths(stack[kept:]), self._layers.path(merged))
+        await in_thread(merge, self._layers.paths(stack[kept:]), self._layers.path(merged))
         return (*stack[:kept], merged)
 
     async def _run(self, mailbox: Mailbox[Merge]) -> None:
@@ -109,7 +109,7 @@ class Merger:
         if merging.layers_to_keep(weights, depth, taken) == len(stack):
             return len(stack)
         # Only now, since there can be many. A layer that a template keeps is not freed by a merge.
-        named = {layer for snapshot in self._catalog.snapshots.values() for layer in snapshot.layers}
+        named = self._catalog.named_layers()
         weights = [replace(w, dead_bytes=0) if layer in named else w for layer, w in zip(stack, weights, strict=True)]
         return merging.layers_to_keep(weights, depth, taken)
 
@@ -121,7 +121,7 @@ class Merger:
             async with self._small_turns if size_bytes <= SMALL_BYTES_MAX else self._large_turns:
                 if size_bytes > free_bytes(layers.directory) * FREE_SHARE_MAX:
                     raise full_disk.refusal(f"a merged layer of {size_bytes >> 20} MiB")
-                await in_thread(layer_files.merge, layers.paths(run), layers.path(merged), _give_way)
+                await in_thread(merge, layers.paths(run), layers.path(merged), _give_way)
             await layers.sync((merged,))  # Or the pause that takes it up would have to.
             layers.leases.hold((self, run), [merged])
             self._ready[run] = merged
@@ -141,6 +141,6 @@ def _start_of(run: Stack, stack: Stack) -> int | None:
     return start if start is not None and stack[start : start + len(run)] == run else None
 
 
-def _give_way(writer: layer_files.LayerWriter) -> None:
+def _give_way(writer: LayerWriter) -> None:
     trio.from_thread.check_cancelled()
     writer.sync_beyond(UNSYNCED_BYTES_MAX)

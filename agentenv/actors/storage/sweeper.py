@@ -77,7 +77,7 @@ class Sweeper:
 
         # No await from here until the files have lost their names, so nobody can take one up meanwhile.
         began = time.perf_counter()
-        named = {layer for snapshot in self._catalog.snapshots.values() for layer in snapshot.layers}
+        named = self._catalog.named_layers()
         sandboxes = self._records.sandboxes.all()
         recorded = {layer for sandbox in sandboxes for layer in sandbox.snapshot.layers}
         served = {layer for stack in devices.values() for layer in stack}
