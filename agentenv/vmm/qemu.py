@@ -26,6 +26,9 @@ _KERNEL_ARGUMENTS = [*KERNEL_ARGUMENTS, "reboot=t pci=off i8042.nokbd"]
 _SECCOMP = ["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"]
 # KSM would let one guest probe another's memory, and the limit on a core's size does not hold for one that is piped.
 _PRIVATE_MEMORY = ["-M", "mem-merge=off,dump-guest-core=off"]
+# Or each restored guest would announce its address, which its one neighbour has pinned. Only for a boot: a saved state
+# may have the feature. With `announce-rounds=0` instead, QEMU 10.0 crashes when the guest resets the device.
+_NO_ANNOUNCING = ["-global", "virtio-net-device.guest_announce=off"]
 
 
 def _cpu_arguments(accelerator: Accelerator, model: CpuModel) -> list[str]:
@@ -73,7 +76,7 @@ def boot_arguments(accelerator: Accelerator) -> list[str]:
     arguments = list(_KERNEL_ARGUMENTS)
     if accelerator == "tcg":  # KVM tells a guest its clock's rate. One that measures it on a busy host hangs.
         arguments.append(f"tsc_early_khz={round(float(cpu.cpuinfo('bogomips')) * 500)}")  # BogoMIPS is twice the MHz.
-    return ["-kernel", kit.KERNEL, "-initrd", kit.INITRD, "-append", " ".join(arguments)]
+    return [*_NO_ANNOUNCING, "-kernel", kit.KERNEL, "-initrd", kit.INITRD, "-append", " ".join(arguments)]
 
 
 def trial_command() -> list[str]:
@@ -115,8 +118,6 @@ class Qemu(Vmm):
                 "-chardev", f"socket,id=monitor,fd={monitor.fileno()},server=on,wait=off",
                 "-mon", "monitor,mode=control",
             ]  # fmt: skip
-            # A restored guest would announce its address five times, though its one neighbour has it pinned.
-            command += ["-global", "migration.announce-rounds=0"]
             backend = f"id=m,size={machine.memory_mib}M,share=off"
             if memory:
                 mapping = f"mem-path=/proc/self/fd/{memory.fd},offset={memory.offset},readonly=on,rom=off"

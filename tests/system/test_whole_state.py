@@ -99,6 +99,7 @@ def test_1_the_wait_for_a_silent_agent_is_bounded(own_server):
 @pytest.mark.parametrize("capture", ["pause", "fork", "create_snapshot"])
 def test_1_a_capture_that_cannot_be_written_leaves_the_sandbox_running(server, sandbox, capture):
     run(sandbox, "head -c 20M /dev/urandom | tee /dev/shm/data > data; sync")
+    server.wait_for_pools()  # A VMM that was started meanwhile would inherit the limit, and its disk would fail.
     resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (8 << 20, resource.RLIM_INFINITY))
     try:
         with pytest.raises(SandboxException, match="507"):
