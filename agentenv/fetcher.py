@@ -21,6 +21,7 @@ from agentenv.storage import keeper, loading
 from agentenv.storage.fetching import InRegistry
 from agentenv.storage.settings import Login, Sources
 from agentenv.storage.sources import Reader
+from agentenv.tasks import end_of_process
 
 SESSIONS_MAX = 64
 
@@ -70,7 +71,7 @@ async def run(home: Path, keeper_pid: int, listener: int) -> None:
     async with trio.open_nursery() as nursery:
         if (parent := keeper.watch(keeper_pid)) is not None:
             nursery.start_soon(loading.serve, home, Reader(home, Registries().read), listener)
-            await trio.lowlevel.wait_readable(parent)
+            await end_of_process(parent)
         os._exit(0)  # Threads may be stuck in reads.
 
 

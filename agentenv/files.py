@@ -6,7 +6,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from agentenv.errors import Conflict
@@ -18,9 +18,12 @@ def sync(path: Path) -> None:
         os.fsync(fd)
 
 
+def opened(path: Path | str, flags: int = os.O_RDONLY) -> AbstractContextManager[int]:
+    return closing_fd(os.open(path, flags, 0o600))
+
+
 @contextmanager
-def opened(path: Path | str, flags: int = os.O_RDONLY) -> Iterator[int]:
-    fd = os.open(path, flags, 0o600)
+def closing_fd(fd: int) -> Iterator[int]:
     try:
         yield fd
     finally:

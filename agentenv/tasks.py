@@ -1,5 +1,6 @@
 """Small ways to wait that keep an expected error plain, so that it can be a reply."""
 
+import select
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
@@ -47,6 +48,22 @@ async def for_each(items: Iterable[T], job: Callable[[T], Awaitable[object]], *,
             await job(item)
 
     await gather(*[work] * at_once)
+
+
+async def end_of_process(pidfd: int) -> None:
+    """A wake-up proves nothing: it can be meant for an earlier user of the descriptor's number."""
+    try:
+        await trio.lowlevel.wait_readable(pidfd)
+        while not is_readable(pidfd):
+            await trio.lowlevel.wait_readable(pidfd)
+    finally:
+        trio.lowlevel.notify_closing(pidfd)  # Or epoll would watch it for as long as any copy is open.
+
+
+def is_readable(fd: int, within_seconds: float = 0) -> bool:
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    return bool(poller.poll(within_seconds * 1000))
 
 
 async def in_thread(function: Callable[[*Ts], T], *arguments: *Ts) -> T:

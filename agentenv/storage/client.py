@@ -13,10 +13,10 @@ import msgspec
 import trio
 
 from agentenv import errors
-from agentenv.files import write_durably
+from agentenv.files import closing_fd, write_durably
 from agentenv.storage import cache, fetching, protocol, remote
 from agentenv.storage.settings import Login, Sources
-from agentenv.tasks import in_thread, within
+from agentenv.tasks import end_of_process, in_thread, within
 
 REQUEST_SECONDS_MAX = 20
 START_SECONDS_MAX = 120  # On a host that is busy booting, just importing numpy can be slow.
@@ -134,13 +134,10 @@ class Storage:
             return
         processes = await self._ask(protocol.Identify(), protocol.Processes)
         self._stopped = True
-        with contextlib.suppress(ProcessLookupError):
-            pidfd = os.pidfd_open(processes.keeper or processes.daemon)
-            try:
-                signal.pidfd_send_signal(pidfd, signal.SIGTERM)  # The keeper ends the others first.
-                await trio.lowlevel.wait_readable(pidfd)
-            finally:
-                os.close(pidfd)
+        pid = processes.keeper or processes.daemon
+        with contextlib.suppress(ProcessLookupError), closing_fd(os.pidfd_open(pid)) as pidfd:
+            signal.pidfd_send_signal(pidfd, signal.SIGTERM)  # The keeper ends the others first.
+            await end_of_process(pidfd)
 
     async def _leave_for_fetcher(self, path: Path, content: Sources | Login | None) -> None:
         """In a file that only root can read, so that it outlasts every process."""

@@ -3,13 +3,14 @@
 import errno
 import os
 import re
-import select
 import signal
 from contextlib import closing, suppress
 from pathlib import Path
 
 import trio
 
+from agentenv.files import closing_fd
+from agentenv.tasks import end_of_process, is_readable
 from agentenv.vmm.jail import FIRST_UID
 
 EXIT_SECONDS_MAX = 30  # One that waits for a stalled disk cannot die yet, and must not hold up a shutdown.
@@ -28,12 +29,9 @@ class Process:
 
     async def wait(self) -> None:
         """Any number of tasks may wait."""
-        fd = os.dup(self._pidfd)
-        try:
-            await trio.lowlevel.wait_readable(fd)
+        with closing_fd(os.dup(self._pidfd)) as fd:  # This handle may be closed meanwhile.
+            await end_of_process(fd)
             self._reap(fd)
-        finally:
-            os.close(fd)
 
     def ends_within(self, seconds: float) -> bool:
         """Like `wait`, but it blocks."""
@@ -42,9 +40,7 @@ class Process:
         return ended
 
     def has_ended(self, within_seconds: float = 0) -> bool:
-        poller = select.poll()
-        poller.register(self._pidfd, select.POLLIN)
-        return bool(poller.poll(within_seconds * 1000))
+        return is_readable(self._pidfd, within_seconds)
 
     def kill(self) -> None:
         assert self._pidfd >= 0

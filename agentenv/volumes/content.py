@@ -9,8 +9,9 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
 
 from agentenv.errors import AgentEnvError, Conflict, Invalid, NoSpace, NotFound, TooLarge
+from agentenv.files import closing_fd
 from agentenv.volumes.disk import Disk, open_regular
-from agentenv.volumes.syscalls import closing_fd, open_in_root, path_of
+from agentenv.volumes.syscalls import open_in_root, path_of
 
 ENTRIES_MAX = 100_000
 LISTING_CHARACTERS_MAX = 20_000_000  # Of paths and links' targets. A guest can make each path 30,000 long.

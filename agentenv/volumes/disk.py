@@ -19,9 +19,10 @@ from typing import TypeVar, TypeVarTuple
 import trio
 
 from agentenv import files
+from agentenv.files import closing_fd
 from agentenv.storage.database import free_bytes
 from agentenv.volumes import syscalls
-from agentenv.volumes.syscalls import HANDLE_BYTES, closing_fd, mount_nowhere, path_of
+from agentenv.volumes.syscalls import HANDLE_BYTES, mount_nowhere, path_of
 
 THREADS_MAX = 8  # For each volume, and apart from the server's own, so that a slow one holds up nothing else.
 RELEASE_SECONDS_MAX = 30

@@ -12,10 +12,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
+from agentenv.files import closing_fd
 from agentenv.volumes import rpc, syscalls
 from agentenv.volumes.disk import SIGNED_HANDLE_BYTES, Disk, open_regular
 from agentenv.volumes.rpc import opaque, u32, u64
-from agentenv.volumes.syscalls import acting_as, closing_fd, path_of
+from agentenv.volumes.syscalls import acting_as, path_of
 
 PROGRAM = (100003, 3)
 DATA_BYTES_MAX = 512 * 1024

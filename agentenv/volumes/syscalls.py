@@ -36,14 +36,6 @@ def _call(what: str, number: int, *arguments: object) -> int:
     return checked(libc.syscall(number, *(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)), what)
 
 
-@contextmanager
-def closing_fd(fd: int) -> Iterator[int]:
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
 def path_of(fd: int) -> str:
     """For calls that take no `O_PATH` descriptor. It leads to the inode itself, even if that is a link."""
     return f"/proc/self/fd/{fd}"

@@ -14,6 +14,7 @@ from agentenv.actors.storage.layer import Layers
 from agentenv.actors.storage.memory import device_of
 from agentenv.actors.vm import Vms
 from agentenv.errors import AgentEnvError
+from agentenv.files import closing_fd
 from agentenv.model import Snapshot, VmRecord
 from agentenv.storage import remote
 from agentenv.storage.client import Storage
@@ -21,7 +22,7 @@ from agentenv.storage.layers import stored_bytes
 from agentenv.storage.protocol import Trace
 from agentenv.storage.repository import Repository
 from agentenv.supervisor import Mailbox, Message
-from agentenv.tasks import gather, in_thread
+from agentenv.tasks import end_of_process, gather, in_thread
 
 # A guest soon touches nearly every chunk of a small memory layer, and would wait for each in turn.
 SMALL_LAYER_BYTES_MAX = 128 << 20
@@ -116,9 +117,5 @@ def _small_and_remote(stack: list[Path]) -> list[Path]:
 
 
 async def _end_of(pid: int) -> None:
-    with suppress(ProcessLookupError):
-        pidfd = os.pidfd_open(pid)
-        try:
-            await trio.lowlevel.wait_readable(pidfd)
-        finally:
-            os.close(pidfd)
+    with suppress(ProcessLookupError), closing_fd(os.pidfd_open(pid)) as pidfd:
+        await end_of_process(pidfd)

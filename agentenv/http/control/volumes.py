@@ -12,13 +12,13 @@ from msgspec import Meta
 
 from agentenv.actors.volumes import DeleteVolume, MakeVolume, Volume
 from agentenv.errors import Invalid, NotFound
+from agentenv.files import closing_fd
 from agentenv.guest.failures import printable
 from agentenv.http.control.routing import Call, Download, Routes, Shape
 from agentenv.http.control.shapes import Mount, moment
 from agentenv.model import VolumeMount
 from agentenv.volumes import content, mounting
 from agentenv.volumes.content import Ownership
-from agentenv.volumes.syscalls import closing_fd
 
 NAME_CHARACTERS_MAX = 128
 CHUNK_BYTES = 1024 * 1024
