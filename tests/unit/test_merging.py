@@ -11,6 +11,7 @@ import pytest
 import trio
 
 from agentenv import errors
+from agentenv.actors.repository.catalog import Catalog
 from agentenv.actors.storage import merger
 from agentenv.actors.storage.layer import Layers
 from agentenv.actors.storage.sweeper import Sweeper
@@ -99,8 +100,10 @@ class Rig:
     def __init__(self, home, monkeypatch):
         self.supervisor, self.templates = Supervisor(), {}
         self.repository = SimpleNamespace(objects=None, has_layer=lambda layer: layer in self.stack)
+        self.repository.load = lambda _: ({}, self.templates)
         self.layers = Layers(self.supervisor, home, self.repository, lambda: None)
-        self.merger = merger.Merger(self.supervisor, self.layers, SimpleNamespace(snapshots=self.templates))
+        self.catalog = Catalog(self.repository, self.layers, quotas=None)
+        self.merger = merger.Merger(self.supervisor, self.layers, self.catalog)
         self.stack, self.model = (), np.zeros(BLOCKS, int)
         self.gate, self.begun = threading.Event(), threading.Event()
         give_way = merger._give_way
@@ -241,7 +244,7 @@ async def test_a_ready_merge_is_evicted_with_the_paused_sandbox_that_it_is_for(d
         await rig.finish_merges()
         paused = SimpleNamespace(snapshot=rig.snapshot(), vm=None)
         records = SimpleNamespace(sandboxes=SimpleNamespace(all=lambda: [paused]))
-        catalog, restorer = SimpleNamespace(snapshots={}), SimpleNamespace(retire_all_but=lambda _: None)
+        catalog, restorer = rig.catalog, SimpleNamespace(retire_all_but=lambda _: None)
         storage = SimpleNamespace(devices=no_devices)
         sweeper = Sweeper(records, catalog, rig.layers, restorer, storage, rig.repository, rig.merger)
         await sweeper._sweep()
