@@ -34,7 +34,8 @@ from agentenv.storage.lsmt import BLOCK_BYTES, BLOCK_SECTORS, SECTOR_BYTES, ZERO
 
 FLAT_OFFSET = 2 << 20  # Lines the file's large folios up with the guest's huge pages.
 FLAT_TAG = b"agentenv flat 1"
-BATCH_PAGES = 1000  # Fewer, and Python's part grows. From 4 MiB numpy asks for huge pages, which slow small captures.
+# Small batches spare a small capture the faults of a large buffer, and large ones spare a large capture Python's part.
+BATCH_PAGES_MIN, BATCH_PAGES_MAX = 256, 1000  # From 4 MiB numpy would ask for huge pages.
 THREAD_PAGES_MIN = 512  # Fewer do not repay a thread.
 THREADS_MAX = 8  # More would only wait for the GIL.
 
@@ -78,7 +79,7 @@ def save_delta(ram: Ram, pages: Integers, parent: Sequence[Path], target: Path) 
     stack = _MappedStack(parent, ram.size)
 
     def save(pages: Integers) -> Iterator[Index]:
-        spare = np.empty((BATCH_PAGES, BLOCK_WORDS), np.uint64)
+        spare = _batch_buffer(pages)
         for numbers, content in read_batches(ram, pages):
             if (changed := stack.differing(numbers, content, spare[: len(numbers)])).any():
                 if not changed.all():
@@ -254,14 +255,18 @@ def _unequal(these: Blocks, those: Blocks) -> NDArray[np.bool_]:
 
 def read_batches(ram: Ram, pages: Integers) -> Iterator[tuple[Integers, Blocks]]:
     """Yield page numbers with their content, in a buffer that the next batch reuses."""
-    buffer = np.empty((BATCH_PAGES, BLOCK_WORDS), np.uint64)
-    for first in range(0, len(pages), BATCH_PAGES):
-        numbers = pages[first : first + BATCH_PAGES]
+    buffer = _batch_buffer(pages)
+    for first in range(0, len(pages), len(buffer)):
+        numbers = pages[first : first + len(buffer)]
         content = buffer[: len(numbers)]
         runs = np.flatnonzero(np.diff(numbers, prepend=-2, append=-2) != 1)
         remote = np.column_stack((ram.address + numbers[runs[:-1]] * BLOCK_BYTES, np.diff(runs) * BLOCK_BYTES))
         _transfer("process_vm_readv", ram, np.array([[content.ctypes.data, content.nbytes]]), remote)
         yield numbers, content
+
+
+def _batch_buffer(pages: Integers) -> Blocks:
+    return np.empty((min(max(len(pages) // 16, BATCH_PAGES_MIN), BATCH_PAGES_MAX), BLOCK_WORDS), np.uint64)
 
 
 def _transfer(call: str, ram: Ram, local: Integers, remote: Integers) -> None:
