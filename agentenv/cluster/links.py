@@ -1,6 +1,5 @@
 """HTTP/1.1 connections as the gateway needs them: h11 on a stream, and a pool of those that lead to nodes."""
 
-import select
 import socket
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection
@@ -13,6 +12,7 @@ import trio
 from agentenv.cluster.protocol import Place
 from agentenv.cluster.rpc import split_address
 from agentenv.errors import Unavailable
+from agentenv.tasks import is_readable
 
 READ_BYTES = 256 * 1024
 HEAD_BYTES_MAX = 64 * 1024
@@ -106,9 +106,8 @@ class Links:
     def _reusable(self, endpoint: str) -> _NodeLink | None:
         idle = self._idle[endpoint]
         while idle:
-            link, poller = idle.pop(), select.poll()
-            poller.register(link.stream.socket, select.POLLIN)
-            if trio.current_time() < link.idle_since + IDLE_SECONDS and not poller.poll(0):
+            link = idle.pop()
+            if trio.current_time() < link.idle_since + IDLE_SECONDS and not is_readable(link.stream.socket.fileno()):
                 return link
             link.stream.socket.close()
         return None
