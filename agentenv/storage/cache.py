@@ -93,37 +93,39 @@ class Cache:
 
     def store(self, path: str, content: bytes, bytes_max: int) -> None:
         """A chunk for which there is no room is dropped."""
-        size, scratch, reserved = _allocated(len(content)), f"{path}.{threading.get_ident()}.tmp", 0
-        try:
-            reserved = self._reserve(size, bytes_max)
-            if reserved:  # Outside the lock, or a read that a guest waits for would queue behind every prefetch.
-                with open(scratch, "wb", buffering=0) as file:
-                    files.write_all(file.fileno(), content, 0)
-                os.rename(scratch, path)
+        size, scratch = _allocated(len(content)), f"{path}.{threading.get_ident()}.tmp"
+        if not self._reserve(size, bytes_max):
+            return
+        try:  # Outside the lock, or a read that a guest waits for would queue behind every prefetch.
+            with open(scratch, "wb", buffering=0) as file:
+                files.write_all(file.fileno(), content, 0)
+            os.rename(scratch, path)
         except OSError:
             self.has_room = False
             with self._lock:
-                self._bytes -= reserved
+                self._bytes -= size
                 self._remove(scratch)
-        else:
-            if reserved:
-                with self._lock:
-                    self._bytes -= self._sizes.pop(path, 0)
-                    self._sizes[path] = size
+            return
+        with self._lock:
+            self._bytes -= self._sizes.pop(path, 0)
+            self._sizes[path] = size
 
-    def _reserve(self, size: int, bytes_max: int) -> int:
-        """Returns `size`, which now counts as taken, or 0."""
-        self._directory.mkdir(0o700, exist_ok=True)
-        disk = os.statvfs(self._directory)
+    def _reserve(self, size: int, bytes_max: int) -> bool:
+        """Whether that much now counts as taken."""
+        try:
+            self._directory.mkdir(0o700, exist_ok=True)
+            disk = os.statvfs(self._directory)
+        except OSError:
+            self.has_room = False
+            return False
         kept = min(FREE_BYTES_KEPT, int(disk.f_blocks * disk.f_frsize * FREE_SHARE_KEPT))
         with self._lock:
             room = min(bytes_max, self._bytes + disk.f_bavail * disk.f_frsize - kept) - size
             self._shrink(room)
             self.has_room = room >= 0
-            if self._bytes > room:
-                return 0
-            self._bytes += size
-            return size
+            if fits := self._bytes <= room:
+                self._bytes += size
+        return fits
 
     def shrink(self, bytes_max: int) -> None:
         with self._lock:

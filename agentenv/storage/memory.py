@@ -214,9 +214,8 @@ class _MappedStack:
         counts = np.bincount(layers + 1)
         commonest = int(counts.argmax()) - 1
         differs = np.ones(len(numbers), np.bool_)
-        if (
-            commonest != _NO_LAYER and commonest not in self.remote
-        ):  # All rows in one pass. Others' are put right below.
+        if commonest != _NO_LAYER and commonest not in self.remote:
+            # All rows in one pass. Other layers' are put right below.
             differs = _unequal(content, self._like_rows(commonest, blocks, np.flatnonzero(layers == commonest), spare))
         for layer in (np.flatnonzero(counts) - 1).tolist():
             rows = np.flatnonzero(layers == layer)
