@@ -6,10 +6,8 @@ import pytest
 from e2b import Sandbox
 
 from agentenv.actors.storage.merger import DISK_DEPTH, MEMORY_DEPTH
-from tests.guest_commands import run
+from tests.guest_commands import DROP_CACHES, run
 from tests.running_server import eventually, running_server
-
-FRESH = "echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null"
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +34,7 @@ def test_a_sandbox_that_is_paused_again_and_again_stays_shallow_and_whole(server
         assert len(snapshot.disk) <= DISK_DEPTH + 2
         assert len(snapshot.memory) <= MEMORY_DEPTH + 2
         sandbox.connect()
-    assert run(sandbox, f"{FRESH}; cat /dev/shm/log log").split() == [str(number) for number in rounds] * 2
+    assert run(sandbox, f"{DROP_CACHES}; cat /dev/shm/log log").split() == [str(number) for number in rounds] * 2
     assert "a capture waits" not in server.log
 
 
@@ -56,7 +54,7 @@ def test_a_running_guest_carries_on_over_a_merge_that_frees_what_it_deleted(serv
     wait_for_merges(server)
     fork_and_kill()
     eventually(lambda: not large.exists())
-    assert run(sandbox, f"{FRESH}; cat kept; ls") == "kept\nkept"
+    assert run(sandbox, f"{DROP_CACHES}; cat kept; ls") == "kept\nkept"
     sandbox.kill()
 
     def is_swept():

@@ -15,10 +15,8 @@ from agentenv import linux
 from agentenv.files import opened
 from agentenv.storage import memory
 from agentenv.vmm.qemu import Qemu
-from tests.guest_commands import run
+from tests.guest_commands import DROP_CACHES, run
 from tests.running_server import eventually, running_server
-
-DROP_CACHES = "sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null"
 
 
 @pytest.fixture(scope="module")
