@@ -9,7 +9,7 @@ import pytest
 from e2b import Sandbox, SandboxNotFoundException
 
 from agentenv.model import TRANSITIONS
-from tests.guest_commands import run
+from tests.guest_commands import DROP_CACHES, run
 from tests.running_server import eventually
 
 
@@ -33,7 +33,7 @@ def test_parent_and_siblings_never_see_each_others_writes(sandbox):
     for each in [*children, sandbox]:
         run(each, write)
     for each in [*children, sandbox]:
-        seen = run(each, f"cat {places}; sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null; cat {places}")
+        seen = run(each, f"cat {places}; {DROP_CACHES}; cat {places}")
         assert seen.split() == [sandbox.sandbox_id, each.sandbox_id] * 6
     for child in children:
         child.kill()
@@ -59,7 +59,7 @@ def test_a_fork_of_a_fork_works_50_deep(server):
         (child,) = sandbox.fork(timeout=600)
         sandbox.kill()
         sandbox = child
-    seen = run(sandbox, "echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null; cat /dev/shm/log log")
+    seen = run(sandbox, f"{DROP_CACHES}; cat /dev/shm/log log")
     assert seen.split() == [str(depth) for depth in range(50)] * 2
     sandbox.kill()
 

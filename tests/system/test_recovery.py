@@ -15,10 +15,10 @@ from e2b import Sandbox
 
 from agentenv.actors.vm import host_name
 from tests.chaos import leaks
-from tests.guest_commands import run
+from tests.guest_commands import DROP_CACHES, run
 from tests.running_server import eventually, running_server
 
-CHECK_DISK = "sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null; cmp data /dev/shm/data && echo whole"
+CHECK_DISK = f"{DROP_CACHES}; cmp data /dev/shm/data && echo whole"
 
 
 @pytest.fixture(scope="module")

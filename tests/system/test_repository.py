@@ -15,6 +15,7 @@ from agentenv.actors.capture import PRIVATE_BYTES_MAX
 from agentenv.storage import cache, remote
 from agentenv.storage.objects import Bucket, Directory
 from agentenv.storage.repository import Address, Repository
+from tests.guest_commands import DROP_CACHES
 from tests.remote_layers import running_front
 from tests.running_server import eventually, running_server
 from tests.s3 import running_s3
@@ -22,7 +23,6 @@ from tests.shared_repository import NO_POOLS, at, empty_caches, node, on_s3, pee
 
 MIB = 1 << 20
 SETTINGS = "sync_secs = 0.5\nlocal_cache_max_gb = 0\n"
-DROP_CACHES = "sync; sudo sh -c 'echo 3 > /proc/sys/vm/drop_caches'"
 REMEMBER = "echo on-disk > ~/disk; echo in-memory > /dev/shm/memory"
 RECALL = "cat ~/disk /dev/shm/memory"
 
