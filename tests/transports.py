@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from agentenv.storage import ublk_kernel
+from agentenv.storage import ublk_probe
 from agentenv.storage.ublk_host import Host
 
-_obstacle = None if "IN_LAB" in os.environ else ublk_kernel.obstacle()  # In there, its absence is a failure.
+_obstacle = None if "IN_LAB" in os.environ else ublk_probe.obstacle()  # In there, its absence is a failure.
 needs_ublk = pytest.mark.skipif(bool(_obstacle), reason=f"`make test-lab` runs this, since here {_obstacle}")
 TRANSPORTS = ["fuse"] if _obstacle else ["fuse", "ublk"]
 

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from agentenv.errors import Invalid
-from agentenv.storage import ublk_kernel
+from agentenv.storage import ublk_probe
 from agentenv.storage.protocol import TransportName
 
 _HOSTS_PID_NAMESPACE = 0xEFFFFFFC  # The kernel gives the first one this inode.
@@ -29,4 +29,4 @@ def why_not_ublk(config: StorageConfig) -> str | None:
         return "storage.transport says so"
     if config.transport == "auto" and os.stat("/proc/self/ns/pid").st_ino != _HOSTS_PID_NAMESPACE:
         return "a container cannot keep its host's udev from probing guests' disks"
-    return ublk_kernel.obstacle()
+    return ublk_probe.obstacle()

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from agentenv.storage import protocol, ublk_kernel
+from agentenv.storage import protocol, ublk_kernel, ublk_probe
 from agentenv.storage.ublk_kernel import Control, controlling
 
 COMMANDS_AT_ONCE_MAX = 16  # They mostly wait for the kernel's grace periods.
@@ -38,7 +38,7 @@ class Host:
         if _UDEV.is_dir() and not (self._udev_rule.exists() and self._udev_rule.read_text() == _UDEV_RULE):
             self._udev_rule.parent.mkdir(exist_ok=True)
             self._udev_rule.write_text(_UDEV_RULE)
-            ublk_kernel.try_to_run("udevadm", "control", "--reload")  # By itself it looks only every 3 s.
+            ublk_probe.try_to_run("udevadm", "control", "--reload")  # By itself it looks only every 3 s.
 
     def owned(self) -> list[int]:
         if not (candidates := ublk_kernel.ids()):

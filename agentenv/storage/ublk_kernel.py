@@ -4,10 +4,8 @@ import ctypes
 import enum
 import errno
 import os
-import re
 import secrets
 import struct
-import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -18,11 +16,9 @@ from agentenv.files import opened
 from agentenv.storage.ring import Ring, address_of
 
 CONTROL = "/dev/ublk-control"
-DEVICE_LIMIT = Path("/sys/module/ublk_drv/parameters/ublks_max")
 DEPTH = 64  # Requests in flight on a device.
 TRANSFER_BYTES_MAX = 1 << 20
 DISCARD_BYTES_MAX = 1 << 31
-PROGRAM_SECONDS_MAX = 60
 # Other programs get the lowest free id. Ours are drawn from up here, so that none is soon used again, and so that udev
 # can tell them by name.
 IDS = range(900_000, 1_000_000)
@@ -41,7 +37,7 @@ _PARAMETERS = struct.Struct("<II I4BI4xQ8x 4xIIIH2x 4x")
 _NUMBERS = struct.Struct("<I56x4I4x")  # size; the major and minor numbers of the character and the block device
 _BASIC, _DISCARDS, _READ_ONLY = 1, 2, 1
 # Requests outlive the daemon and are sent again. Their data is copied on demand, so a device needs no buffers.
-_FEATURES = 1 << 3 | 1 << 4 | 1 << 7
+FEATURES = 1 << 3 | 1 << 4 | 1 << 7
 _NO_QUEUE = 0xFFFF
 _ENOTSUPP = 524  # The kernel's own number, which some versions let out.
 _PR_SET_IO_FLUSHER = 57
@@ -65,45 +61,6 @@ class _Command(enum.IntEnum):
 class Numbers(NamedTuple):
     character: int
     block: int  # Once it is started.
-
-
-def obstacle() -> str | None:
-    """Why ublk cannot be used here, or None if it can. Loads the driver if the host has it."""
-    # Before Linux 6.15 the driver's limit, 64 devices, may hold for root too. Before 6.7 it is fixed once loaded.
-    is_limited = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 15)
-    option = f"ublks_max={len(IDS)}"
-    if not os.path.exists(CONTROL):
-        try_to_run("modprobe", "ublk_drv", *[option] * is_limited)
-    if not os.path.exists(CONTROL):
-        return f"there is no {CONTROL}; the kernel needs the module ublk_drv"
-    if not os.access("/dev", os.W_OK):
-        return "/dev is not writable"
-    try:
-        with controlling() as control:
-            if control.features() & _FEATURES != _FEATURES:
-                return "this kernel's ublk lacks recovery or user copy; Linux 6.5 has both"
-    except OSError as error:
-        return f"{CONTROL} needs root, Linux 6.5 and io_uring, which a container or a sysctl may forbid: {error}"
-    if is_limited and (limit := _raise_device_limit()) < len(IDS):
-        return f"the module ublk_drv allows only {limit} devices; load it with {option}"
-    return None
-
-
-def _raise_device_limit() -> int:
-    """Returns the limit as it then is."""
-    if not DEVICE_LIMIT.exists():
-        return len(IDS)
-    if int(DEVICE_LIMIT.read_text()) < len(IDS):
-        with suppress(OSError):
-            DEVICE_LIMIT.write_text(str(len(IDS)))
-    return int(DEVICE_LIMIT.read_text())
-
-
-def try_to_run(*command: str) -> None:
-    """A program that the host may lack."""
-    with suppress(OSError, subprocess.TimeoutExpired):
-        environment = {"PATH": "/usr/sbin:/sbin:/usr/bin:/bin"}
-        subprocess.run(command, capture_output=True, env=environment, timeout=PROGRAM_SECONDS_MAX)
 
 
 def ids() -> list[int]:
@@ -131,7 +88,7 @@ class Control:
         for _ in range(100):
             with suppress(FileExistsError):
                 id_ = secrets.choice(IDS)
-                self._ask(_Command.ADD_DEV, id_, _INFO.pack(1, DEPTH, 0, TRANSFER_BYTES_MAX, id_, _FEATURES, owner))
+                self._ask(_Command.ADD_DEV, id_, _INFO.pack(1, DEPTH, 0, TRANSFER_BYTES_MAX, id_, FEATURES, owner))
                 return id_
         raise OSError(errno.ENOSPC, f"nearly all {len(IDS)} ublk ids are taken")
 

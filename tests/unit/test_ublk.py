@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from agentenv import errors, linux
-from agentenv.storage import choice, files, ublk_disks, ublk_host, ublk_kernel
+from agentenv.storage import choice, files, ublk_disks, ublk_host, ublk_kernel, ublk_probe
 from agentenv.storage.choice import StorageConfig, choose_transport
 from agentenv.storage.ublk_host import Host
 from tests.remote_layers import Node, new_content, running_node
@@ -75,9 +75,9 @@ def made_up_host(monkeypatch, tmp_path):
     monkeypatch.setattr(choice, "_HOSTS_PID_NAMESPACE", os.stat("/proc/self/ns/pid").st_ino)
     monkeypatch.setattr(ublk_host, "_UDEV", tmp_path)
     monkeypatch.setattr(ublk_kernel, "CONTROL", str(tmp_path / "control"))
-    monkeypatch.setattr(ublk_kernel, "DEVICE_LIMIT", tmp_path / "ublks_max")
+    monkeypatch.setattr(ublk_probe, "DEVICE_LIMIT", tmp_path / "ublks_max")
     monkeypatch.setattr(ublk_kernel, "controlling", lambda: nullcontext(SimpleNamespace(features=lambda: 0xFF)))
-    monkeypatch.setattr(ublk_kernel, "try_to_run", run)
+    monkeypatch.setattr(ublk_probe, "try_to_run", run)
     return ran
 
 
@@ -88,7 +88,7 @@ def test_the_drivers_limit_on_devices_is_raised_or_else_auto_is_fuse(made_up_hos
         with pytest.raises(errors.Invalid, match="only 64 devices; load it with ublks_max=100000"):
             choose_transport(StorageConfig("ublk"))
     assert choose_transport(StorageConfig()) == "ublk"
-    assert (made_up_host, ublk_kernel.DEVICE_LIMIT.read_text()) == (["modprobe ublk_drv ublks_max=100000"], "100000")
+    assert (made_up_host, ublk_probe.DEVICE_LIMIT.read_text()) == (["modprobe ublk_drv ublks_max=100000"], "100000")
 
 
 def test_a_container_gets_ublk_only_by_asking(made_up_host, monkeypatch):
