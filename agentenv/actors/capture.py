@@ -9,7 +9,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from agentenv.actors.storage import device
-from agentenv.actors.storage.layer import Layers, Lease
+from agentenv.actors.storage.layer import Layers
+from agentenv.actors.storage.leases import Lease
 from agentenv.actors.vm import Vm
 from agentenv.model import LayerId, Snapshot, Stack
 from agentenv.storage import memory

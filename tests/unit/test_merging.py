@@ -13,6 +13,7 @@ import trio
 from agentenv import errors
 from agentenv.actors.repository.catalog import Catalog
 from agentenv.actors.storage import merger
+from agentenv.actors.storage.evictor import Evictor
 from agentenv.actors.storage.layer import Layers
 from agentenv.actors.storage.sweeper import Sweeper
 from agentenv.model import Context, Machine, Snapshot, new_id
@@ -250,7 +251,7 @@ async def test_a_ready_merge_is_evicted_with_the_paused_sandbox_that_it_is_for(d
         await sweeper._sweep()
         assert len(rig.extras()) == 1
         rig.layers.holdings = SimpleNamespace(pinned=lambda _: nullcontext())
-        await rig.layers.evict(0, set())
+        await Evictor(rig.layers, storage, rig.repository, 0).evict()
         await sweeper._sweep()
         assert os.listdir(rig.layers.directory) == []
 

@@ -22,7 +22,7 @@ from agentenv.actors.building.uploads import Uploads
 from agentenv.actors.imaging.images import Images
 from agentenv.actors.node import Node
 from agentenv.actors.stock import BASE
-from agentenv.actors.storage.layer import Lease
+from agentenv.actors.storage.leases import Lease
 from agentenv.errors import Invalid
 from agentenv.images import build_archives, steps
 from agentenv.images.build_archives import Archive, Source

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from agentenv.actors.imaging.layers import Progress
 from agentenv.actors.node import Node
 from agentenv.actors.repository import catalog
-from agentenv.actors.storage.layer import Lease
+from agentenv.actors.storage.leases import Lease
 from agentenv.errors import AgentEnvError, Busy, Invalid, NotFound
 from agentenv.images.reference import Reference
 from agentenv.images.requests import ImageDisk, Wanted

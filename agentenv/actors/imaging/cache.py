@@ -11,7 +11,8 @@ import msgspec
 import trio
 from msgspec.structs import asdict, replace
 
-from agentenv.actors.storage.layer import Layers, Lease
+from agentenv.actors.storage.layer import Layers
+from agentenv.actors.storage.leases import Lease
 from agentenv.model import Snapshot, Stack
 from agentenv.storage.database import Database, Table
 from agentenv.tasks import in_thread

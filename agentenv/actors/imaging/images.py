@@ -20,7 +20,7 @@ from agentenv.actors.imaging.imports import Imported, Imports, Keep
 from agentenv.actors.imaging.layers import ImageLayers, Progress
 from agentenv.actors.imaging.native import native_disk, native_layers
 from agentenv.actors.node import Node
-from agentenv.actors.storage.layer import Lease
+from agentenv.actors.storage.leases import Lease
 from agentenv.errors import AgentEnvError, Invalid, OverQuota
 from agentenv.guest import wire
 from agentenv.images import archive, oci, registry

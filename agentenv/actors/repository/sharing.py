@@ -13,6 +13,7 @@ from agentenv.actors.repository import catalog
 from agentenv.actors.repository.peers import Peers
 from agentenv.actors.repository.traces import Traces
 from agentenv.actors.rounds import repeat
+from agentenv.actors.storage.evictor import Evictor
 from agentenv.errors import AgentEnvError, Conflict, Invalid, NotFound
 from agentenv.model import Sandbox, Snapshot, Template
 from agentenv.storage.repository import Custody, Known
@@ -34,8 +35,10 @@ class Sharing:
             traces = Traces(node.repository, node.storage, node.layers, node.vms, seconds)
             node.restorer.traces = node.supervisor.child("traces", traces.run)
         if self._shared:
+            cache_bytes_max = int(node.config.snapshot.local_cache_max_gb * 2**30)
+            evictor = Evictor(node.layers, node.storage, node.repository, cache_bytes_max)
             # Apart, so that a long upload delays neither the news of other nodes nor the freeing of space.
-            for name, job in (("follower", self.follow), ("uploader", self._upload), ("evictor", self._evict)):
+            for name, job in (("follower", self.follow), ("uploader", self._upload), ("evictor", evictor.evict)):
                 node.supervisor.child(name, partial(repeat, job, node.config.snapshot.sync_secs))
 
     async def find(self, sandbox_id: str, team: str) -> Sandbox:
@@ -98,9 +101,3 @@ class Sharing:
         for sandbox_id in {sandbox_id for sandbox_id, _ in theirs ^ ours}:
             await node.sandbox(sandbox_id).ask(sandbox.Follow())
         await node.holdings.announce()
-
-    async def _evict(self) -> None:
-        node = self._node
-        # After a restart of the server, no lease names what a device has sealed since its sandbox's last record.
-        served = {layer for stack in (await node.storage.devices()).values() for layer in stack}
-        await node.layers.evict(int(node.config.snapshot.local_cache_max_gb * 2**30), served)

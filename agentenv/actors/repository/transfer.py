@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from agentenv.actors.node import Node
 from agentenv.actors.repository import catalog
-from agentenv.actors.storage.layer import Lease
+from agentenv.actors.storage.leases import Lease
 from agentenv.errors import Conflict, Damaged, Invalid, NotFound, TooLarge
 from agentenv.images.snapshot_file import MANIFEST, Part, Parts
 from agentenv.model import DiskMib, LayerId, Snapshot, Stack, Template
@@ -54,7 +54,7 @@ class Transfers:
             await self._layers.fetch(snapshot.layers)
             yield Part.of(MANIFEST, msgspec.json.encode(snapshot))
             for layer in dict.fromkeys(snapshot.layers):
-                async with self._layers.packed(layer) as packed:
+                async with self._layers.packer.packed(self._layers.path(layer)) as packed:
                     yield Part(packed.digest, packed.size, partial(_read, packed))
 
     async def import_(self, parts: Parts, team: str, name: str, tag: str, *, keep_memory: bool) -> Template:
@@ -91,7 +91,7 @@ class Transfers:
             part = await _next(parts, STATE_BYTES_MAX if layer == theirs.device_state else room)
             if layer not in wanted.layers:
                 continue
-            with self._layers.scratch() as packed:
+            with self._layers.packer.scratch() as packed:
                 self._node.check_room(part.size)
                 await _save(part, packed)
                 blob = Blob(InFile(str(packed)), part.name, part.size)

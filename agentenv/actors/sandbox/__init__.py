@@ -3,7 +3,7 @@
 from typing import Literal
 
 from agentenv.actors.extension import Params
-from agentenv.actors.storage.layer import Lease
+from agentenv.actors.storage.leases import Lease
 from agentenv.model import Sandbox, Snapshot
 from agentenv.net.policy import Policy
 from agentenv.supervisor import Message

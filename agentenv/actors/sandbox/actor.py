@@ -39,7 +39,7 @@ from agentenv.actors.sandbox import (
 from agentenv.actors.sandbox.handover import Handover
 from agentenv.actors.sandbox.ledger import Ledger
 from agentenv.actors.sandbox.machine import Host, SandboxVm
-from agentenv.actors.storage.layer import Lease
+from agentenv.actors.storage.leases import Lease
 from agentenv.errors import AgentEnvError, AgentSilent, GuestUnresponsive, NotFound, Silent
 from agentenv.guest import wire
 from agentenv.model import Sandbox, Snapshot

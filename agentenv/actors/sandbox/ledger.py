@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from agentenv import metrics
 from agentenv.actors.records import Records
-from agentenv.actors.storage.layer import Lease
+from agentenv.actors.storage.leases import Lease
 from agentenv.errors import Conflict
 from agentenv.model import TRANSITIONS, Context, Ending, Event, Happening, Reason, Sandbox, Settings
 

@@ -23,7 +23,8 @@ from agentenv.actors.repository.custody import Custodian
 from agentenv.actors.restore import Restorer
 from agentenv.actors.sandbox.ledger import Ledger
 from agentenv.actors.sandbox.post_mortem import FULL_DISK_BYTES, cause_of_death
-from agentenv.actors.storage.layer import Layers, Lease
+from agentenv.actors.storage.layer import Layers
+from agentenv.actors.storage.leases import Lease
 from agentenv.actors.storage.merger import Merger
 from agentenv.actors.vm import Vm, Vms
 from agentenv.actors.volumes import Volumes

@@ -5,7 +5,7 @@ from typing import assert_never
 
 from agentenv.actors.storage.layer import Layers
 from agentenv.actors.storage.leases import Leases
-from agentenv.model import Stack
+from agentenv.model import LayerId, Stack
 from agentenv.storage.client import Storage
 from agentenv.supervisor import Mailbox, Message, Supervisor
 
@@ -63,3 +63,8 @@ class Devices:
         await self.leases.serve_while_held(device, mailbox, handle)
         await self._storage.remove(device)
         using(())
+
+
+def served_layers(devices: dict[str, Stack]) -> set[LayerId]:
+    """After a restart of the server, no lease names what a device has sealed since its sandbox's last record."""
+    return {layer for stack in devices.values() for layer in stack}

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from agentenv.model import LayerId, Stack, new_id
 from agentenv.supervisor import Address, Handler, Mailbox, Message, Supervisor
 
 P = TypeVar("P")
@@ -52,3 +53,27 @@ class Leases(Generic[P]):
 
         while resource in self._counts or len(mailbox):
             await mailbox.answer_next(handle)
+
+
+class Lease:
+    """Keeps layers from being swept, also ones that are yet to be written. Once ended, it holds nothing more."""
+
+    def __init__(self, leases: Leases[Any]) -> None:
+        self._leases = leases
+        self._layers: Stack | None = ()
+
+    def hold(self, stack: Stack) -> None:
+        if self._layers is not None:
+            self._layers = stack
+            self._leases.hold(self, stack)
+
+    def add(self, layer: LayerId) -> LayerId:
+        self.hold((*(self._layers or ()), layer))
+        return layer
+
+    def new_layer(self) -> LayerId:
+        return self.add(new_id())
+
+    def end(self) -> None:
+        self.hold(())
+        self._layers = None

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from agentenv import full_disk
 from agentenv.actors.repository.catalog import Catalog
 from agentenv.actors.storage.device import Bind, DeviceMessage
-from agentenv.actors.storage.layer import Layers, Lease
+from agentenv.actors.storage.layer import Layers
+from agentenv.actors.storage.leases import Lease
 from agentenv.errors import AgentEnvError, Busy
 from agentenv.model import LayerId, Snapshot, Stack
 from agentenv.storage import merging

@@ -12,6 +12,7 @@ from agentenv import files
 from agentenv.actors.records import Records
 from agentenv.actors.repository.catalog import Catalog
 from agentenv.actors.restore import Restorer
+from agentenv.actors.storage.device import served_layers
 from agentenv.actors.storage.layer import Layers
 from agentenv.actors.storage.merger import Merger
 from agentenv.errors import AgentEnvError
@@ -80,7 +81,6 @@ class Sweeper:
         named = self._catalog.named_layers()
         sandboxes = self._records.sandboxes.all()
         recorded = {layer for sandbox in sandboxes for layer in sandbox.snapshot.layers}
-        served = {layer for stack in devices.values() for layer in stack}
         # A capture of only the disks is in no record.
         disks = (devices.get(name, ()) for sandbox in sandboxes if sandbox.vm for name in sandbox.vm.devices)
         # A merged layer is in no repository, so it would stay here for as long as its evicted sandbox is paused.
@@ -88,7 +88,7 @@ class Sweeper:
         self._merger.retire_all_but(recorded.union(*disks) - evicted)
         leased = self._layers.leases.held()
         self._restorer.retire_all_but(named | recorded)
-        doomed = _unname(self._layers.directory, local, named | leased | recorded | served)
+        doomed = _unname(self._layers.directory, local, named | leased | recorded | served_layers(devices))
         for folder, names in published.items():
             doomed += _unname(folder, names, named | leased)
         self._marking_seconds = time.perf_counter() - began

@@ -15,7 +15,8 @@ from msgspec.structs import replace
 from agentenv.actors.quotas import Quotas
 from agentenv.actors.records import Records
 from agentenv.actors.sandbox import Capture, Kill, OpenGuest, Rollback, SandboxMessage
-from agentenv.actors.storage.layer import Layers, Lease
+from agentenv.actors.storage.layer import Layers
+from agentenv.actors.storage.leases import Lease
 from agentenv.actors.trajectory.trees import (
     KEPT_MAX,
     METADATA_KEY,
