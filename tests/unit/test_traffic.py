@@ -8,12 +8,14 @@ from types import SimpleNamespace
 import httpx
 import pytest
 import trio
+import trio.testing
 
 from agentenv.actors.density.activity import Activity
 from agentenv.guest import wire
 from agentenv.http.traffic import Traffic, exchange, filesystem, proxy
+from agentenv.http.traffic.guest import WINDOW_REQUESTS_MAX, Window
 from agentenv.model import Settings
-from agentenv.vmm.channel import Channel
+from agentenv.vmm.channel import Channel, Pending
 from tests.envd_client import STREAMING, bash, frame, messages, output
 
 HEADERS = {"E2b-Sandbox-Id": "abc", "E2b-Sandbox-Port": "49983", "X-Access-Token": "token"}
@@ -245,3 +247,20 @@ async def test_a_bad_request_never_reaches_the_guest(path, options, status):
     async with scripted(lambda request: asked.append(request) or HANG_UP) as (client, _):
         reply = await client.post(path, **options)
     assert (reply.status_code, set(reply.json()), asked) == (status, {"code", "message"}, [])
+
+
+async def test_a_full_window_opens_for_half_of_its_requests_at_once(nursery):
+    window, asked, half = Window(None), [], WINDOW_REQUESTS_MAX // 2
+
+    async def ask():
+        while True:
+            asked.append(Pending(wire.Done))
+            await window.add(asked[-1])
+
+    nursery.start_soon(ask)
+    counts = []
+    for number in range(half + 1):
+        await trio.testing.wait_all_tasks_blocked()
+        counts.append(len(asked))
+        asked[number].settle(wire.Done())
+    assert counts == [WINDOW_REQUESTS_MAX] * half + [WINDOW_REQUESTS_MAX + half]

@@ -64,7 +64,9 @@ class Window:
     async def add(self, pending: Pending[wire.Done] | Pending[wire.Entry], size: int = 0) -> None:
         self._unanswered.append((pending, size))
         self._bytes += size
-        while self._bytes >= WINDOW_BYTES_MAX or len(self._unanswered) >= WINDOW_REQUESTS_MAX:
+        # Room is made for many at once: requests sent one by one would each interrupt the guest.
+        kept_max = WINDOW_REQUESTS_MAX // 2 if len(self._unanswered) >= WINDOW_REQUESTS_MAX else WINDOW_REQUESTS_MAX
+        while self._bytes >= WINDOW_BYTES_MAX or len(self._unanswered) > kept_max:
             await self._take_answer()
 
     async def write(self, handle: wire.Handle, data: bytes) -> None:
