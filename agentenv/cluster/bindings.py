@@ -85,7 +85,8 @@ class Bindings:
             if rebinds := is_ours_alone(new) and not (old and is_ours_alone(old) and old.state == new.state):
                 self._unsure[new.id] = team
             await records.store(new)
-            if rebinds:
+            # A pause that still has its VM was made and bound here, so taking it back need not wait for a binding.
+            if rebinds and not (old and old.offer and new.vm and new.state == "paused"):
                 await self._bind_late(new.id)
         return None
 

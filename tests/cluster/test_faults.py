@@ -17,7 +17,7 @@ from agentenv.cluster.rpc import open_schedulers
 from agentenv.cluster.trust import Trust
 from agentenv.errors import Conflict, Unavailable
 from agentenv.model import new_id
-from tests.cluster.fleet import LEASE_SECONDS, through
+from tests.cluster.fleet import LEASE_SECONDS, on, through
 from tests.running_server import eventually
 
 
@@ -191,6 +191,15 @@ def test_a_node_binds_its_sandboxes_again_if_etcd_has_lost_them(fleet, api):
     fleet.etcdctl("del", f"/agentenv/nodes/{node.name}")
     eventually(lambda: '"running"' in fleet.etcdctl("get", key))
     fleet.wait_until_whole()
+
+
+def test_a_frozen_pause_that_is_taken_back_and_not_resumed_is_still_bound(fleet, api):
+    node = fleet.nodes[0]
+    (sandbox := fleet.create_on(node)).pause()
+    fleet.etcdctl("del", key := f"/agentenv/bindings/{sandbox.sandbox_id}")
+    path = f"/sandboxes/{sandbox.sandbox_id}/paused-retention"
+    api.put(path, json={"pausedRetentionSeconds": None}, headers=on(node)).raise_for_status()
+    eventually(lambda: '"paused"' in fleet.etcdctl("get", key))
 
 
 async def test_a_late_binding_a_second_host_with_one_id_and_an_emptied_disk_cannot_confuse_a_scheduler(fleet):
