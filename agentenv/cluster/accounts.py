@@ -7,7 +7,7 @@ import msgspec
 import trio
 
 from agentenv.actors.accounts import Accounts
-from agentenv.cluster.protocol import Account, ListAccounts, PutAccount
+from agentenv.cluster.protocol import ACCOUNTS_PER_REPLY, Account, ListAccounts, PutAccount
 from agentenv.cluster.rpc import Schedulers
 from agentenv.cluster.trust import Trust
 from agentenv.errors import Busy
@@ -55,6 +55,8 @@ class SharedAccounts:
                         table.learn(key, each.sealed and self._trust.unseal(each.name, each.sealed))
                     self.revision = each.revision
                 self._accounts.index_secrets()
+                if len(changed) < ACCOUNTS_PER_REPLY - 1:  # In a full reply, one place goes to the last that we had.
+                    break
 
     def table(self, name: str, kind: type[T]) -> Table[T]:
         async def write(key: str, content: bytes) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import httpx
 import msgspec
+import trio
 
 from agentenv.cluster_settings import EtcdConfig
 from agentenv.errors import Invalid, Unavailable
@@ -60,8 +61,11 @@ class Etcd:
                 tls.load_cert_chain(config.certificate_file, config.key_file or None, password="")
         except OSError as error:
             raise Invalid(f"cannot use the certificates that [scheduler.etcd] names: {error}") from None
-        limits = httpx.Limits(max_connections=REQUESTS_AT_ONCE, max_keepalive_connections=REQUESTS_AT_ONCE)
-        self._http = httpx.AsyncClient(verify=tls, timeout=REQUEST_SECONDS, limits=limits, trust_env=False)
+        # A client for each request at once: in one pool, every request costs the square of the idle connections.
+        self._clients = [
+            httpx.AsyncClient(verify=tls, timeout=REQUEST_SECONDS, trust_env=False) for _ in range(REQUESTS_AT_ONCE)
+        ]
+        self._idle, self._turns = list(self._clients), trio.Semaphore(REQUESTS_AT_ONCE)
         self._endpoints, self._prefix = list(config.endpoints), config.prefix
 
     def name_of(self, entry: Entry) -> str:
@@ -103,7 +107,8 @@ class Etcd:
         return result.seconds if result else 0
 
     async def aclose(self) -> None:
-        await self._http.aclose()
+        for client in self._clients:
+            await client.aclose()
 
     def _key(self, key: str) -> str:
         return base64.b64encode((self._prefix + key).encode()).decode()
@@ -115,12 +120,22 @@ class Etcd:
         causes = []
         for endpoint in list(self._endpoints):
             try:
-                response = await self._http.post(f"{endpoint.rstrip('/')}/v3/{path}", content=msgspec.json.encode(body))
+                response = await self._send(f"{endpoint.rstrip('/')}/v3/{path}", msgspec.json.encode(body))
                 if response.is_success:
                     return msgspec.json.decode(response.content, type=_Reply, strict=False)
                 hint = "; start it with --enable-grpc-gateway" * response.text.startswith("404 page not found")
                 causes.append(f"{endpoint}: {response.status_code} {response.text[:200].strip()}{hint}")
-            except (httpx.HTTPError, ssl.SSLError, msgspec.DecodeError) as error:
+            except (httpx.HTTPError, ssl.SSLError, trio.TooSlowError, msgspec.DecodeError) as error:
                 causes.append(f"{endpoint}: {str(error) or type(error).__name__}")
             self._endpoints.sort(key=endpoint.__eq__)
         raise Unavailable(f"etcd does not answer ({'; '.join(causes)})")
+
+    async def _send(self, url: str, content: bytes) -> httpx.Response:
+        with trio.fail_after(REQUEST_SECONDS):
+            await self._turns.acquire()
+        client = self._idle.pop()
+        try:
+            return await client.post(url, content=content)
+        finally:
+            self._idle.append(client)
+            self._turns.release()

@@ -7,6 +7,8 @@ from typing import Generic, Literal, TypeVar
 
 from msgspec import Struct
 
+ACCOUNTS_PER_REPLY = 500
+
 R = TypeVar("R")
 
 # Only a `ready` node gets new work. One is `closed` if discovery does not list it as ready, or if it is catching up.

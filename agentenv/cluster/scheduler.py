@@ -26,7 +26,6 @@ from agentenv.supervisor import Supervisor
 FOLLOW_SECONDS = 0.5
 DISCOVER_SECONDS = 2
 SWAPS_MAX = 10
-ACCOUNTS_PER_REPLY = 500
 # How long etcd remembers what became of a sandbox. A lost one's node must still find that out when it returns.
 KEPT_SECONDS = {"ended": 3600, "lost": 90 * 24 * 3600}
 SHARED_LEASE_SECONDS = 600  # Those that end within this time share a lease.
@@ -243,7 +242,7 @@ class Scheduler:
         return (await etcd.commit_if(key, seen, *writes)).succeeded
 
     async def _list_accounts(self, request: protocol.ListAccounts) -> list[Account]:
-        order = {"sort_target": "MOD", "sort_order": "ASCEND", "limit": ACCOUNTS_PER_REPLY}
+        order = {"sort_target": "MOD", "sort_order": "ASCEND", "limit": protocol.ACCOUNTS_PER_REPLY}
         entries = await self._etcd.list("accounts", min_mod_revision=request.after_revision, **order)
         if entries:
             entries = [each for each in entries if each.mod_revision > request.after_revision]

@@ -3,13 +3,15 @@
 from collections import Counter
 from contextlib import aclosing
 from functools import partial
+from unittest import mock
 
 import pytest
 import trio
 from msgspec.structs import replace
 
 from agentenv.cluster import rpc
-from agentenv.cluster.etcd import Etcd
+from agentenv.cluster.accounts import SharedAccounts
+from agentenv.cluster.etcd import REQUESTS_AT_ONCE, Etcd
 from agentenv.cluster.protocol import (
     Account,
     Bind,
@@ -29,6 +31,7 @@ from agentenv.cluster.trust import Trust
 from agentenv.cluster_settings import EtcdConfig, SchedulerConfig, StaticNode
 from agentenv.errors import Unavailable
 from agentenv.model import new_id
+from agentenv.tasks import for_each
 from tests.cluster.fleet import accepts
 from tests.cluster.programs import free_port, running_etcd
 
@@ -71,6 +74,32 @@ async def test_a_node_that_is_ahead_of_a_restored_etcd_still_hears_of_changes(sc
     await ask(scheduler, PutAccount(Account("keys/one", b"", 10**9)))
     (revoked,) = await ask(scheduler, ListAccounts(10**9))
     assert await ask(scheduler, ListAccounts(revoked.revision)) == []
+
+
+async def test_a_node_follows_more_changes_than_fit_in_a_reply_and_asks_once_for_fewer(scheduler, monkeypatch):
+    for module in ("protocol", "accounts"):
+        monkeypatch.setattr(f"agentenv.cluster.{module}.ACCOUNTS_PER_REPLY", 3)
+    schedulers, trust = mock.Mock(ask=mock.Mock(side_effect=partial(ask, scheduler))), Trust("s" * 32)
+    writer, reader = (SharedAccounts(mock.Mock(), schedulers, trust, mock.AsyncMock()) for _ in range(2))
+    written, read = writer.table("numbers", int), reader.table("numbers", int)
+    for number in range(8):
+        await written.put(str(number), number)
+    assert schedulers.ask.call_count == 2 * 8
+    await reader.follow()
+    assert sorted(read.all()) == list(range(8))
+
+
+async def test_requests_to_etcd_take_turns_and_a_cancelled_one_gives_its_turn_back(scheduler, monkeypatch):
+    monkeypatch.setattr("agentenv.cluster.etcd.REQUEST_SECONDS", 60)
+    etcd, names = scheduler._etcd, [f"names/{number}" for number in range(REQUESTS_AT_ONCE + 4)]
+    async with trio.open_nursery() as nursery:
+        for name in names:
+            nursery.start_soon(etcd.get, name)
+        while etcd._idle:
+            await trio.lowlevel.checkpoint()
+        nursery.cancel_scope.cancel()
+    await for_each(names, lambda name: etcd.commit(etcd.put(name, b"")), at_once=len(names))
+    assert sorted(map(etcd.name_of, await etcd.list("names"))) == sorted(names)
 
 
 async def test_a_leave_that_arrives_late_does_not_end_the_next_lease(scheduler):
