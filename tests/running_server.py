@@ -9,8 +9,10 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from contextlib import ExitStack, closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -18,7 +20,7 @@ import msgspec
 
 from agentenv import linux
 from agentenv.actors.vm import host_name
-from agentenv.files import link_or_copy
+from agentenv.files import closing_fd, link_or_copy
 from agentenv.model import Sandbox
 from tests.prepared import CACHE, DEPS, ROOT, download, only_base, prepared_store
 
@@ -56,6 +58,26 @@ def eventually(check, seconds=30):
             if time.monotonic() > deadline:
                 raise
         time.sleep(1 if "IN_LAB" in os.environ else 0.05)  # In there, asking costs as much as the work waited for.
+
+
+@contextmanager
+def stalled(pid):
+    """The process stands for the length of the block. A server that starts lets its VMMs go on, so this insists."""
+    is_over = threading.Event()
+
+    def keep_stopped():
+        with suppress(ProcessLookupError):
+            while not is_over.wait(0.001):
+                signal.pidfd_send_signal(pidfd, signal.SIGSTOP)
+            signal.pidfd_send_signal(pidfd, signal.SIGCONT)
+
+    with closing_fd(os.pidfd_open(pid)) as pidfd, ThreadPoolExecutor(1) as thread:
+        signal.pidfd_send_signal(pidfd, signal.SIGSTOP)
+        thread.submit(keep_stopped)
+        try:
+            yield
+        finally:
+            is_over.set()
 
 
 class Server:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
+from signal import Signals
 
 import msgspec
 import structlog
@@ -281,6 +282,12 @@ class Vms:
             if pid:
                 await process.end(pid, self._prefix + vm_id)
             await in_thread(self._remove_files, vm_id)
+
+    def signal(self, vm: VmRecord, how: Signals) -> None:
+        """Unless the VMM has ended."""
+        if process.name_of(vm.pid) == self._prefix + vm.id:
+            with suppress(ProcessLookupError):
+                os.kill(vm.pid, how)
 
     def running(self) -> dict[str, int]:
         """The pid of each of this home's VMMs. Blocks."""

@@ -11,7 +11,7 @@ from e2b import Sandbox
 from agentenv.vmm.host_memory import private_mib
 from tests.guest_commands import run
 from tests.held_node import held_server, memory
-from tests.running_server import eventually
+from tests.running_server import eventually, stalled
 
 # Never enough to be comfortable, but enough to start: whatever may be parked is.
 ALWAYS_SHORT = "[orchestrator]\nmin_available_memory_mib = 3000\npark_after_idle_secs = 1\n"
@@ -117,23 +117,46 @@ def test_more_sandboxes_than_fit_all_keep_their_state():
         assert list(numbers) == list(range(14))
 
 
+def start_to_hold(sandbox, mib):
+    return sandbox.commands.run(HOLD.format(mib=mib), background=True, stdin=True, timeout=0)
+
+
+def wait_until_it_holds(command):
+    next(output for output, _, _ in command if output and "holding" in output)
+
+
+def still_holds_the_same(server, sandbox, command):
+    eventually(lambda: server.record(sandbox).is_awake, 200)
+    sandbox.commands.send_stdin(command.pid, "\n")
+    return command.wait().stdout.split() == ["holding", "True"]
+
+
 def test_guests_that_outgrow_the_node_are_spilled_and_finish_their_work():
     with held_server(1000, "orchestrator.min_available_memory_mib = 256\n") as server:
         sandboxes = [Sandbox.create(timeout=900) for _ in range(3)]
-        commands = [
-            each.commands.run(HOLD.format(mib=300), background=True, stdin=True, timeout=0) for each in sandboxes
-        ]
+        commands = [start_to_hold(each, 300) for each in sandboxes]
 
         def finish(sandbox, command):
-            held = (output for output, _, _ in command if output and "holding" in output)
-            next(held)
+            wait_until_it_holds(command)
             eventually(lambda: memory(server)["sunk"].get("spilled", 0), 200)
-            eventually(lambda: server.record(sandbox).is_awake, 200)
-            sandbox.commands.send_stdin(command.pid, "\n")
-            return command.wait().stdout.split()
+            return still_holds_the_same(server, sandbox, command)
 
         with ThreadPoolExecutor(3) as threads:
-            assert list(threads.map(finish, sandboxes, commands)) == [["holding", "True"]] * 3
+            assert list(threads.map(finish, sandboxes, commands)) == [True] * 3
+
+
+def test_a_guest_that_grows_while_a_spill_is_slow_gets_nobody_killed():
+    with held_server(900, "orchestrator = { min_available_memory_mib = 256, park_after_idle_secs = 900 }\n") as server:
+        largest, growing = Sandbox.create(timeout=900), Sandbox.create(timeout=900)
+        wait_until_it_holds(first := start_to_hold(largest, 350))
+        with stalled(server.vmm_of(largest)):
+            second = start_to_hold(growing, 380)
+            eventually(lambda: memory(server)["sunk"].get("spilled", 0) or server.record(largest).ending, 200)
+        assert not server.record(largest).ending
+        wait_until_it_holds(second)
+        assert still_holds_the_same(server, growing, second)
+        growing.kill()
+        assert still_holds_the_same(server, largest, first)
 
 
 def test_a_start_waits_in_a_bounded_queue_and_is_then_refused(own_server):

@@ -16,7 +16,7 @@ from e2b import Sandbox
 from agentenv.actors.vm import host_name
 from tests.chaos import leaks
 from tests.guest_commands import DROP_CACHES, run
-from tests.running_server import eventually, running_server
+from tests.running_server import eventually, running_server, stalled
 
 CHECK_DISK = f"{DROP_CACHES}; cmp data /dev/shm/data && echo whole"
 
@@ -123,17 +123,21 @@ def test_a_deadline_fires_after_a_restart(server):
 def test_a_sandbox_whose_vmm_stalls_carries_on_afterwards_or_can_be_killed_meanwhile(own_server):
     returning, stuck = Sandbox.create(), Sandbox.create()
     vmms = [own_server.vmm_of(each) for each in (returning, stuck)]
-    for vmm in vmms:
-        os.kill(vmm, signal.SIGSTOP)
-    assert own_server.http.post(f"/sandboxes/{returning.sandbox_id}/pause").status_code == 503
-    restart(own_server, signal.SIGKILL)
-    assert stuck.kill()
-    eventually(lambda: vmms[1] not in own_server.processes())
-    os.kill(vmms[0], signal.SIGCONT)
+    with stalled(vmms[0]), stalled(vmms[1]):
+        assert own_server.http.post(f"/sandboxes/{returning.sandbox_id}/pause").status_code == 503
+        restart(own_server, signal.SIGKILL)
+        assert stuck.kill()
+        eventually(lambda: vmms[1] not in own_server.processes())
     eventually(
         lambda: own_server.http.post(f"/sandboxes/{returning.sandbox_id}/timeout", json={"timeout": 60}).is_success
     )
     assert run(returning, "echo back") == "back"
+
+
+def test_a_guest_that_was_held_when_the_server_died_goes_on(server, sandbox):
+    os.kill(server.vmm_of(sandbox), signal.SIGSTOP)
+    restart(server, signal.SIGKILL)
+    assert run(sandbox, "echo back") == "back"
 
 
 def test_a_process_that_only_calls_itself_a_vm_is_left_alone(server):

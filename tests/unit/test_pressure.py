@@ -1,12 +1,13 @@
 """Whom a node that is short of memory asks, and when a guest counts as idle."""
 
 import os
+import signal
 from types import SimpleNamespace
 
 import pytest
 import trio
 
-from agentenv.actors.density import pressure
+from agentenv.actors.density import brake, pressure
 from agentenv.actors.density.activity import Activity, is_at_rest
 from agentenv.actors.density.admission import Admission
 from agentenv.config import OrchestratorConfig
@@ -19,42 +20,91 @@ from agentenv.vmm.host_memory import Memory
 
 
 class NodeInDanger:
-    """Its largest guest never comes to rest. Spilling any other would be enough."""
+    """Its largest guest takes a long time to spill, or never comes to rest. Spilling any other would be enough."""
 
-    def __init__(self, silent_seconds):
-        self.available_mib, self.spilled, self._silent_seconds = 100, [], silent_seconds
+    def __init__(self, monkeypatch, seconds, *, fails):
+        self.available_mib, self.spilled, self._seconds, self._fails = 300, [], seconds, fails
+        self.sizes, self.stopped, self.ever_stopped = {"largest": 2000, "large": 900, "small": 800}, set(), set()
         self.config = SimpleNamespace(orchestrator=OrchestratorConfig())
         host = SimpleNamespace(measure=lambda: Memory(4096, self.available_mib), read_limits=lambda: None)
         self.admission = Admission(self.config.orchestrator, host)
         self.restorer = SimpleNamespace(has_pools=True, allow_pools=lambda _: None)
-        self.supervisor, self.activity, self.records = Supervisor(), Activity(), SimpleNamespace(sandboxes={})
-        for name, mib in {"hung": 2000, "large": 900, "small": 800}.items():
-            vm, settings = SimpleNamespace(pid=mib), SimpleNamespace(team="a")
-            self.records.sandboxes[name] = SimpleNamespace(id=name, vm=vm, settings=settings, is_awake=True)
+        self.vms = SimpleNamespace(signal=self._signal)
+        self.supervisor, self.activity, records = Supervisor(), Activity(), {}
+        self.records = SimpleNamespace(sandboxes=SimpleNamespace(get=records.get, all=records.values, pop=records.pop))
+        for name in self.sizes:
+            vm, settings = SimpleNamespace(id=name, pid=name), SimpleNamespace(team="a")
+            records[name] = SimpleNamespace(id=name, vm=vm, settings=settings, is_awake=True)
             self.activity.note(name)
+        for module in (pressure, brake):
+            monkeypatch.setattr(module, "private_mib", self.sizes.get)
+        pressure.Pressure(self)
+
+    def _signal(self, vm, how):
+        (self.stopped.add if how == signal.SIGSTOP else self.stopped.discard)(vm.id)
+        self.ever_stopped |= self.stopped
 
     def sandbox(self, name):
         async def ask(_):
-            if name == "hung":
-                await trio.sleep(self._silent_seconds)
-                raise AgentSilent("it did not answer")
+            assert name not in self.stopped
+            if name == "largest":
+                await trio.sleep(self._seconds)
+                if self._fails:
+                    raise AgentSilent("it did not answer")
             self.spilled.append(name)
-            self.available_mib += self.records.sandboxes.pop(name).vm.pid
+            self.available_mib += self.sizes[self.records.sandboxes.pop(name).id]
             return "spilled"
 
         return SimpleNamespace(ask=ask)
+
+    async def let_grow(self, name, seconds):
+        """By 200 MiB a second, while it runs. Returns the least memory that was available."""
+        least = self.available_mib
+        for _ in range(100 * seconds):
+            await trio.sleep(0.01)
+            if name not in self.stopped and not self.spilled:
+                self.sizes[name] += 2
+                self.available_mib -= 2
+            least = min(least, self.available_mib)
+        return least
 
 
 @pytest.mark.parametrize("silent_seconds", [0.1, 30])
 async def test_a_guest_that_hangs_does_not_keep_others_from_being_spilled(
     autojump_clock, nursery, monkeypatch, silent_seconds
 ):
-    monkeypatch.setattr(pressure, "private_mib", lambda pid: pid)
-    node = NodeInDanger(silent_seconds)
-    pressure.Pressure(node)
+    node = NodeInDanger(monkeypatch, silent_seconds, fails=True)
+    node.available_mib = 100
     nursery.start_soon(node.supervisor)
     await trio.sleep(10)
-    assert node.spilled == ["large"]
+    assert (node.spilled, node.stopped) == (["large"], set())
+
+
+async def test_only_guests_that_grow_stand_still_while_another_is_spilled(autojump_clock, nursery, monkeypatch):
+    node = NodeInDanger(monkeypatch, 4, fails=False)
+    nursery.start_soon(node.supervisor)
+    assert await node.let_grow("small", 10) > 200
+    assert (node.spilled, node.ever_stopped, node.stopped) == (["largest"], {"small"}, set())
+
+
+async def test_a_guest_that_grows_and_never_comes_to_rest_does_not_get_the_last_memory(
+    autojump_clock, nursery, monkeypatch
+):
+    node = NodeInDanger(monkeypatch, 30, fails=True)
+    nursery.start_soon(node.supervisor)
+    assert await node.let_grow("largest", 10) > 0
+    assert (node.spilled, node.stopped) == (["large"], set())
+
+
+async def test_guests_that_an_earlier_server_held_go_on_once_the_fleet_allows_it(autojump_clock, nursery, monkeypatch):
+    node = NodeInDanger(monkeypatch, 0, fails=False)
+    node.available_mib, node.stopped, node.admission.guests_may_run = 4000, {"small"}, lambda: False
+    nursery.start_soon(node.supervisor)
+    await trio.sleep(10)
+    assert node.stopped == {"small"}
+    node.admission.guests_may_run = lambda: True
+    await trio.sleep(2)
+    assert node.stopped == set()
 
 
 @pytest.mark.parametrize("is_working", [True, False])
