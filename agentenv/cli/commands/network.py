@@ -111,7 +111,7 @@ def _listen(address: str, port: int) -> socket.socket:
 
 
 def _forward(guest: Guest, client: socket.socket, port: int, room: threading.Semaphore) -> None:
-    """The server's proxy speaks only HTTP, so the bytes go through a command in the guest."""
+    """The bytes go through a command in the guest, since the agent cannot half-close a connection of its own."""
 
     def send(process: Process) -> None:
         try:
