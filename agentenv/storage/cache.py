@@ -6,6 +6,7 @@ place. So whatever happens to the directory, a read gives the right bytes or a m
 
 import contextlib
 import os
+import sys
 import threading
 from collections import OrderedDict
 from pathlib import Path
@@ -14,12 +15,14 @@ from isal.isal_zlib import crc32
 
 from agentenv.storage import files
 from agentenv.storage.lsmt import BLOCK_BYTES
+from agentenv.storage.settings import Sources
 
 VERSION = 1
 CHUNK_BYTES = 256 << 10
 PIECE_BYTES = 32 << 10
-FREE_BYTES_KEPT = 1 << 30  # The cache shrinks rather than take the last of the disk from guests.
-FREE_SHARE_KEPT = 0.05  # The same, on a small disk.
+HEADROOM_BYTES = 1 << 30  # Caches shrink rather than take the last of the disk from guests.
+HEADROOM_SHARE = 0.05  # The same, on a small disk.
+WORKING_BYTES = 256 << 20  # So much may lie within `min_free_mb`: with no cache, each small read would fetch a chunk.
 
 _CRC_BYTES = 4
 _STORED_PIECE_BYTES = PIECE_BYTES + _CRC_BYTES
@@ -27,6 +30,10 @@ _STORED_PIECE_BYTES = PIECE_BYTES + _CRC_BYTES
 
 def directory_of(home: Path) -> Path:
     return home / "remote-blocks"
+
+
+def headroom_bytes(disk: os.statvfs_result) -> int:
+    return min(HEADROOM_BYTES, int(disk.f_blocks * disk.f_frsize * HEADROOM_SHARE))
 
 
 class Chunks:
@@ -80,7 +87,7 @@ class Cache:
     """
 
     def __init__(self, home: Path) -> None:
-        self.has_room = True
+        self.room_bytes = sys.maxsize  # How large its disk lately allowed it to be.
         self._directory = directory_of(home)
         self._lock = threading.Lock()
         found = []
@@ -91,17 +98,17 @@ class Cache:
         self._sizes = OrderedDict((path, size) for _, path, size in sorted(found))
         self._bytes = sum(self._sizes.values())
 
-    def store(self, path: str, content: bytes, bytes_max: int) -> None:
+    def store(self, path: str, content: bytes, settings: Sources) -> None:
         """A chunk for which there is no room is dropped."""
         size, scratch = _allocated(len(content)), f"{path}.{threading.get_ident()}.tmp"
-        if not self._reserve(size, bytes_max):
+        if not self._reserve(size, settings):
             return
         try:  # Outside the lock, or a read that a guest waits for would queue behind every prefetch.
             with open(scratch, "wb", buffering=0) as file:
                 files.write_all(file.fileno(), content, 0)
             os.rename(scratch, path)
         except OSError:
-            self.has_room = False
+            self.room_bytes = 0
             with self._lock:
                 self._bytes -= size
                 self._remove(scratch)
@@ -110,26 +117,32 @@ class Cache:
             self._bytes -= self._sizes.pop(path, 0)
             self._sizes[path] = size
 
-    def _reserve(self, size: int, bytes_max: int) -> bool:
+    def _reserve(self, size: int, settings: Sources) -> bool:
         """Whether that much now counts as taken."""
-        try:
+        with contextlib.suppress(OSError):
             self._directory.mkdir(0o700, exist_ok=True)
-            disk = os.statvfs(self._directory)
-        except OSError:
-            self.has_room = False
-            return False
-        kept = min(FREE_BYTES_KEPT, int(disk.f_blocks * disk.f_frsize * FREE_SHARE_KEPT))
         with self._lock:
-            room = min(bytes_max, self._bytes + disk.f_bavail * disk.f_frsize - kept) - size
-            self._shrink(room)
-            self.has_room = room >= 0
+            if not self._measure_room(settings.free_bytes_min):
+                self.room_bytes = 0
+                return False
+            self._shrink(room := min(settings.cache_bytes_max, self.room_bytes) - size)
             if fits := self._bytes <= room:
                 self._bytes += size
         return fits
 
-    def shrink(self, bytes_max: int) -> None:
+    def shrink(self, settings: Sources) -> None:
         with self._lock:
-            self._shrink(bytes_max)
+            if self._measure_room(settings.free_bytes_min):
+                self._shrink(min(settings.cache_bytes_max, self.room_bytes))
+
+    def _measure_room(self, free_bytes_min: int) -> bool:
+        try:
+            disk = os.statvfs(self._directory)
+        except OSError:
+            return False
+        usable = max(0, self._bytes + disk.f_bavail * disk.f_frsize - headroom_bytes(disk))
+        self.room_bytes = max(usable - free_bytes_min, min(usable, WORKING_BYTES))
+        return True
 
     def _shrink(self, bytes_max: int) -> None:
         reprieves = len(self._sizes)

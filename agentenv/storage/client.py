@@ -53,8 +53,11 @@ class Storage:
     async def configure(self, sources: Sources) -> None:
         """Say how to reach remote layers, and how much of them to cache. It holds until the next call."""
         await self._leave_for_fetcher(fetching.sources_path(self._home), sources)
-        if sources.oss or cache.directory_of(self._home).exists():
-            # Starts the fetcher before a guest waits for that, and applies a smaller bound.
+        await self.shrink_cache(start_fetcher=sources.oss is not None)  # Before a guest waits for that.
+
+    async def shrink_cache(self, *, start_fetcher: bool = False) -> None:
+        """Bring the block cache within its bounds now, and not only when it next stores something."""
+        if start_fetcher or cache.directory_of(self._home).exists():
             await in_thread(fetching.ask, self._home, fetching.Prefetch((), ()))
 
     async def set_login(self, name: str, login: Login | None) -> None:

@@ -191,9 +191,9 @@ class _OpenBlob:
 
     def _keep(self, neighbours: list[int], data: bytes) -> Loaded:
         loaded = {chunk: data[n * CHUNK_BYTES : (n + 1) * CHUNK_BYTES] for n, chunk in enumerate(neighbours)}
-        bytes_max = self._reader.settings().cache_bytes_max
+        settings = self._reader.settings()
         for chunk, each in loaded.items():
-            self._cache.store(self._chunks.path(chunk), self._chunks.encode(chunk, each), bytes_max)
+            self._cache.store(self._chunks.path(chunk), self._chunks.encode(chunk, each), settings)
         return loaded
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
@@ -240,7 +240,7 @@ class Loader:
             case fetching.ReadStored(blob, offset, size):
                 return await self._open(blob).read_stored(offset, size)
             case fetching.Prefetch(named, chunks):
-                await trio.to_thread.run_sync(self._cache.shrink, self._reader.settings().cache_bytes_max)
+                await trio.to_thread.run_sync(self._cache.shrink, self._reader.settings())
                 wanted = chunks[: self._room_chunks() // 2]  # More would evict its own beginning.
                 self._nursery.start_soon(self._in_background, [(named[place], chunk) for place, chunk in wanted])
                 return b""
@@ -259,7 +259,7 @@ class Loader:
         return b"".join(loaded[chunk] for chunk in run)[offset % CHUNK_BYTES :][:size]
 
     def _room_chunks(self) -> int:
-        return self._reader.settings().cache_bytes_max // CHUNK_BYTES if self._cache.has_room else 0
+        return min(self._reader.settings().cache_bytes_max, self._cache.room_bytes) // CHUNK_BYTES
 
     def _open(self, blob: Blob) -> _OpenBlob:
         if blob not in self._blobs:

@@ -55,6 +55,7 @@ class Sources(msgspec.Struct, frozen=True):
     remote_blocks: RemoteBlocksConfig = RemoteBlocksConfig()
     insecure_registries: tuple[str, ...] = ()
     docker_config: str = ""
+    free_bytes_min: int = 0  # With less, the node refuses new sandboxes.
     version: Literal[1] = 1
 
     @property

@@ -102,5 +102,6 @@ def _find_or_build_kit(repository: Repository, config: Config) -> str:
 
 
 def sources(config: Config) -> Sources:
-    resolver = config.image.resolver
-    return Sources(config.oss, config.image.cache.remote_blocks, resolver.insecure_registries, resolver.docker_config)
+    resolver, blocks = config.image.resolver, config.image.cache.remote_blocks
+    free_bytes_min = config.snapshot.min_free_mb << 20
+    return Sources(config.oss, blocks, resolver.insecure_registries, resolver.docker_config, free_bytes_min)
