@@ -10,12 +10,11 @@ import structlog
 import trio
 from msgspec.structs import replace
 
-from agentenv import full_disk
 from agentenv.actors.repository.catalog import Catalog
 from agentenv.actors.storage.device import Bind, DeviceMessage
 from agentenv.actors.storage.layer import Layers
 from agentenv.actors.storage.leases import Lease
-from agentenv.errors import AgentEnvError, Busy
+from agentenv.errors import AgentEnvError, Busy, NoSpace
 from agentenv.model import LayerId, Snapshot, Stack
 from agentenv.storage import merging
 from agentenv.storage.database import free_bytes
@@ -25,6 +24,7 @@ from agentenv.tasks import in_thread
 
 DISK_DEPTH = 24
 MEMORY_DEPTH = 12
+DEPTH_WITHOUT_ROOM = 128  # Half of what a device can have.
 SMALL_BYTES_MAX = 64 << 20  # Such merges do not queue behind larger ones, so stacks stay shallow meanwhile.
 MERGES_AT_ONCE = 2  # Of the small, and of the large.
 FREE_SHARE_MAX = 0.25  # Of the host's disk, for one merge. Guests' writes need the rest.
@@ -82,8 +82,11 @@ class Merger:
                 stack = (*stack[:start], lease.add(merged), *stack[start + len(run) :])
         if len(stack) <= merging.depth_max(depth):
             return stack
+        weights = await in_thread(merging.weigh, self._layers.paths(stack))
+        kept = self._layers_to_keep(stack, depth, weights)
+        if len(stack) <= DEPTH_WITHOUT_ROOM and not self._is_modest(_live_bytes(weights[kept:])):
+            return stack  # A deep stack is better than a pause that fills the disk and fails.
         log.warning("merging has fallen behind, so a capture waits for it", layers=len(stack))
-        kept = self._layers_to_keep(stack, depth, await in_thread(merging.weigh, self._layers.paths(stack)))
         merged = lease.new_layer()
         await in_thread(merge, self._layers.paths(stack[kept:]), self._layers.path(merged))
         return (*stack[:kept], merged)
@@ -100,7 +103,7 @@ class Merger:
                 kept = self._layers_to_keep(stack, message.depth, weights)
                 if run := stack[kept:]:
                     lease.hold(run)
-                    await self._merge(run, lease.new_layer(), sum(each.live_bytes for each in weights[kept:]))
+                    await self._merge(run, lease.new_layer(), _live_bytes(weights[kept:]))
         except AgentEnvError as error:
             log.warning("cannot merge layers", error=str(error))
 
@@ -115,17 +118,26 @@ class Merger:
         return merging.layers_to_keep(weights, depth, taken)
 
     async def _merge(self, run: Stack, merged: LayerId, size_bytes: int) -> None:
+        def after_each_piece(writer: LayerWriter) -> None:
+            _give_way(writer)
+            if layers.room.is_used_up():  # Guests have written meanwhile.
+                raise _no_room(size_bytes)
+
         layers = self._layers
         if run in self._under_way or run in self._ready:
             return
         with self._announcing(run):
             async with self._small_turns if size_bytes <= SMALL_BYTES_MAX else self._large_turns:
-                if size_bytes > free_bytes(layers.directory) * FREE_SHARE_MAX:
-                    raise full_disk.refusal(f"a merged layer of {size_bytes >> 20} MiB")
-                await in_thread(merge, layers.paths(run), layers.path(merged), _give_way)
+                with layers.room.claim(size_bytes) as fits:
+                    if not (fits and self._is_modest(size_bytes)):
+                        raise _no_room(size_bytes)
+                    await in_thread(merge, layers.paths(run), layers.path(merged), after_each_piece)
             await layers.sync((merged,))  # Or the pause that takes it up would have to.
             layers.leases.hold((self, run), [merged])
             self._ready[run] = merged
+
+    def _is_modest(self, size_bytes: int) -> bool:
+        return size_bytes <= free_bytes(self._layers.directory) * FREE_SHARE_MAX
 
     @contextmanager
     def _announcing(self, run: Stack) -> Iterator[None]:
@@ -140,6 +152,14 @@ def _start_of(run: Stack, stack: Stack) -> int | None:
     """Where the stack has exactly these layers, one on the other."""
     start = stack.index(run[0]) if run[0] in stack else None
     return start if start is not None and stack[start : start + len(run)] == run else None
+
+
+def _live_bytes(weights: list[merging.Weight]) -> int:
+    return sum(each.live_bytes for each in weights)
+
+
+def _no_room(size_bytes: int) -> NoSpace:
+    return NoSpace(f"the server's disk is too full for a merge of {size_bytes >> 20} MiB (see snapshot.min_free_mb)")
 
 
 def _give_way(writer: LayerWriter) -> None:
