@@ -2,13 +2,12 @@
 
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import structlog
 import trio
 
-from agentenv import files
+from agentenv import files, full_disk
 from agentenv.actors.records import Records
 from agentenv.actors.repository.catalog import Catalog
 from agentenv.actors.restore import Restorer
@@ -109,6 +108,18 @@ def _unname(directory: Path, names: list[str], marked: set[str]) -> list[Path]:
         if name.endswith(".swept"):
             doomed.append(directory / name)
         elif name.removesuffix(".tmp").removesuffix(".json") not in marked:
-            with suppress(FileNotFoundError):
-                doomed.append((directory / name).rename(directory / f"{name}.swept"))
+            doomed.append(unname(directory / name))
     return doomed
+
+
+def unname(path: Path) -> Path:
+    """Take a file's name away at once. Returns where it then is, if anywhere: freeing it is slow, and comes later."""
+    swept = path.with_name(f"{path.name}.swept")
+    try:
+        path.rename(swept)
+    except OSError as error:
+        if full_disk.is_cause_of(error):  # Even a new name can need a block.
+            files.remove(path)
+        elif not isinstance(error, FileNotFoundError):
+            raise
+    return swept
