@@ -12,7 +12,7 @@ import trio
 
 from agentenv import errors
 from agentenv.actors.repository.catalog import Catalog
-from agentenv.actors.storage import merger
+from agentenv.actors.storage import merger, room
 from agentenv.actors.storage.evictor import Evictor
 from agentenv.actors.storage.layer import Layers
 from agentenv.actors.storage.sweeper import Sweeper
@@ -27,6 +27,8 @@ from agentenv.tasks import ungrouped
 BLOCKS = 2048
 DEAD_BYTES_KEPT = 256 << 10
 DEPTH = 8
+MIB = 1 << 20
+MIN_FREE_MB = 100
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +104,10 @@ class Rig:
         self.supervisor, self.templates = Supervisor(), {}
         self.repository = SimpleNamespace(objects=None, has_layer=lambda layer: layer in self.stack)
         self.repository.load = lambda _: ({}, self.templates)
-        self.layers = Layers(self.supervisor, home, self.repository, lambda: None)
+        self.layers = Layers(self.supervisor, home, self.repository, lambda: None, MIN_FREE_MB)
+        self.free_bytes = 1 << 40
+        for module in (merger, room):
+            monkeypatch.setattr(module, "free_bytes", lambda _: self.free_bytes)
         self.catalog = Catalog(self.repository, self.layers, quotas=None)
         self.merger = merger.Merger(self.supervisor, self.layers, self.catalog)
         self.stack, self.model = (), np.zeros(BLOCKS, int)
@@ -244,14 +249,14 @@ async def test_a_ready_merge_is_evicted_with_the_paused_sandbox_that_it_is_for(d
         await rig.begin_merge()
         await rig.finish_merges()
         paused = SimpleNamespace(snapshot=rig.snapshot(), vm=None)
-        records = SimpleNamespace(sandboxes=SimpleNamespace(all=lambda: [paused]))
+        records = SimpleNamespace(sandboxes=SimpleNamespace(all=lambda: [paused]), running={})
         catalog, restorer = rig.catalog, SimpleNamespace(retire_all_but=lambda _: None)
         storage = SimpleNamespace(devices=no_devices)
         sweeper = Sweeper(records, catalog, rig.layers, restorer, storage, rig.repository, rig.merger)
         await sweeper._sweep()
         assert len(rig.extras()) == 1
         rig.layers.holdings = SimpleNamespace(pinned=lambda _: nullcontext())
-        await Evictor(rig.layers, storage, rig.repository, 0).evict()
+        await Evictor(records, rig.layers, storage, rig.repository, 0).evict()
         await sweeper._sweep()
         assert os.listdir(rig.layers.directory) == []
 
@@ -280,3 +285,40 @@ async def test_a_merge_that_fails_harms_no_capture(deep_stack, monkeypatch, trou
         await rig.finish_merges()
         assert (rig.extras(), await rig.capture()) == (set(), DEPTH + 1)
         assert [each.restarts for each in rig.supervisor.tree() if each.name == "merger"] == [0]
+
+
+@pytest.mark.parametrize(("spare_bytes", "depth"), [(DEPTH * BLOCK_BYTES - 1, DEPTH + 1), (MIB, 2)])
+async def test_a_merge_is_begun_only_if_it_leaves_what_new_sandboxes_need(deep_stack, spare_bytes, depth):
+    async with deep_stack() as rig:
+        rig.free_bytes = MIN_FREE_MB * MIB + spare_bytes
+        rig.merger.look_ahead(rig.snapshot())
+        await rig.finish_merges()
+        assert await rig.capture() == depth
+
+
+async def test_a_merge_and_the_copy_of_a_blob_do_not_count_on_the_same_room(deep_stack):
+    async with deep_stack() as rig:
+        rig.free_bytes = MIN_FREE_MB * MIB + (DEPTH + 1) * BLOCK_BYTES
+        await rig.begin_merge()
+        async with rig.layers.packer.packed(rig.layers.path(rig.stack[0])) as packed:
+            assert not packed.copy
+        await rig.finish_merges()
+        async with rig.layers.packer.packed(rig.layers.path(rig.stack[0])) as packed:
+            assert packed.copy
+
+
+async def test_a_merge_gives_up_when_guests_fill_the_disk_meanwhile(deep_stack):
+    async with deep_stack() as rig:
+        await rig.begin_merge()
+        rig.free_bytes = MIN_FREE_MB * MIB - 1
+        await rig.finish_merges()
+        assert (rig.extras(), await rig.capture()) == (set(), DEPTH + 1)
+
+
+async def test_a_capture_with_no_room_to_merge_goes_on_until_the_stack_is_far_deeper(deep_stack, monkeypatch):
+    monkeypatch.setattr(merger, "DEPTH_WITHOUT_ROOM", 2 * DEPTH + 1)
+    async with deep_stack(2 * DEPTH + 1) as rig:
+        rig.free_bytes = DEPTH * BLOCK_BYTES
+        assert await rig.capture() == 2 * DEPTH + 1
+        rig.write()
+        assert await rig.capture() == 2

@@ -36,7 +36,7 @@ class Sharing:
             node.restorer.traces = node.supervisor.child("traces", traces.run)
         if self._shared:
             cache_bytes_max = int(node.config.snapshot.local_cache_max_gb * 2**30)
-            evictor = Evictor(node.layers, node.storage, node.repository, cache_bytes_max)
+            evictor = Evictor(node.records, node.layers, node.storage, node.repository, cache_bytes_max)
             # Apart, so that a long upload delays neither the news of other nodes nor the freeing of space.
             for name, job in (("follower", self.follow), ("uploader", self._upload), ("evictor", evictor.evict)):
                 node.supervisor.child(name, partial(repeat, job, node.config.snapshot.sync_secs))

@@ -3,8 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
+from agentenv.actors.records import Records
 from agentenv.actors.storage.device import served_layers
 from agentenv.actors.storage.layer import Layers
+from agentenv.actors.storage.sweeper import unname
 from agentenv.model import LayerId
 from agentenv.storage import remote
 from agentenv.storage.client import Storage
@@ -13,22 +15,32 @@ from agentenv.tasks import in_thread
 
 
 class Evictor:
-    def __init__(self, layers: Layers, storage: Storage, repository: Repository, bytes_max: int) -> None:
-        self._layers, self._storage, self._repository, self._bytes_max = layers, storage, repository, bytes_max
+    def __init__(
+        self, records: Records, layers: Layers, storage: Storage, repository: Repository, bytes_max: int
+    ) -> None:
+        self._records, self._layers, self._storage = records, layers, storage
+        self._repository, self._bytes_max = repository, bytes_max
 
     async def evict(self) -> None:
-        """Drop the least lately used layers that are idle and that the repository has, until all fit."""
+        """Drop the least lately used idle layers that the repository has, until all fit and the disk has room."""
         layers = self._layers
         served = served_layers(await self._storage.devices())
         found = await in_thread(_own_files, layers.directory)
         layers.used_at = {layer: at for layer, at in layers.used_at.items() if layer in found}
-        in_use = layers.leases.held() | served
-        excess = sum(size for size, _ in found.values()) - self._bytes_max
+        in_use = self._in_use() | served
+        excess = max(sum(size for size, _ in found.values()) - self._bytes_max, layers.room.missing_bytes())
         for layer in sorted(found, key=lambda layer: layers.used_at.get(layer, found[layer][1])):
             if excess <= 0:
                 break
             if layer not in in_use and await self._drop(layer):
                 excess -= found[layer][0]
+        if excess > 0 and layers.room.missing_bytes() > 0:
+            await self._storage.shrink_cache()
+
+    def _in_use(self) -> set[LayerId]:
+        """No lease names a VM's layers while its actor restarts, and its next capture reads them without a fetch."""
+        with_vm = (each for each in self._records.running.values() if each.vm)
+        return self._layers.leases.held().union(*(each.snapshot.layers for each in with_vm))
 
     async def _drop(self, layer: LayerId) -> bool:
         layers = self._layers
@@ -36,10 +48,10 @@ class Evictor:
             return False
         async with layers.holdings.pinned([layer]):
             # No await between the last look at the leases and the loss of the name.
-            if not await in_thread(self._is_spare, layer) or layer in layers.leases.held():
+            if not await in_thread(self._is_spare, layer) or layer in self._in_use():
                 return False
-            with layers.lease((layer,)), suppress(FileNotFoundError):  # The lease's end calls the sweeper.
-                layers.path(layer).rename(layers.path(f"{layer}.swept"))
+            with layers.lease((layer,)):  # Its end calls the sweeper.
+                unname(layers.path(layer))
         return True
 
     def _is_spare(self, layer: LayerId) -> bool:
