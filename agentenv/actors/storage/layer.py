@@ -1,4 +1,4 @@
-"""An actor for each layer in use. It fetches, syncs and publishes its file once, however many ask."""
+"""An actor for each layer in use. It fetches and publishes its file once, however many ask."""
 
 import math
 import time
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import assert_never
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -29,15 +30,11 @@ class Fetch(Message["LayerMessage", None], frozen=True):
     """Have the file on this node."""
 
 
-class Sync(Message["LayerMessage", None], frozen=True):
-    pass
-
-
 class Publish(Message["LayerMessage", None], frozen=True):
     pass
 
 
-LayerMessage = Fetch | Sync | Publish
+LayerMessage = Fetch | Publish
 
 
 class Layers:
@@ -61,7 +58,8 @@ class Layers:
         self.used_at: dict[LayerId, float] = {}  # For the evictor, which prunes it.
         self._repository = repository
         self._on_free = on_free
-        self._synced: set[LayerId] = set()  # Of those in use, so that a pause need not ask each of its ancestors.
+        self._synced: set[LayerId] = set()  # Of those in use, so that a pause need not sync each of its ancestors.
+        self._syncing = WeakValueDictionary[LayerId, trio.Lock]()
         self._packing = trio.CapacityLimiter(PACKS_AT_ONCE)
         self._fetching, self._publishing = (trio.CapacityLimiter(TRANSFERS_AT_ONCE) for _ in range(2))
         self._fetching_kit = trio.Lock()
@@ -97,11 +95,18 @@ class Layers:
 
     async def sync(self, stack: Stack) -> None:
         """Side by side, so that the file system can commit them all at once."""
-        syncs = (partial(self._ask, layer, Sync()) for layer in stack if layer not in self._synced)
+        syncs = (partial(self._sync, layer) for layer in stack if layer not in self._synced)
         await gather(*syncs, partial(in_thread, files.sync, self.directory))
 
     async def publish(self, stack: Stack) -> None:
         await gather(*(partial(self._ask, layer, Publish()) for layer in stack))
+
+    async def _sync(self, layer: LayerId) -> None:
+        """Not by way of its actor, where a pause would wait behind an upload, and so for the repository."""
+        async with self._syncing.setdefault(layer, trio.Lock()):
+            if layer not in self._synced:
+                await in_thread(files.sync, self.path(layer))
+                self._synced.add(layer)
 
     async def _ask(self, layer: LayerId, message: LayerMessage) -> None:
         await self.leases.owner(layer).ask(message, seconds=math.inf)  # The store's client has its own limits.
@@ -117,13 +122,10 @@ class Layers:
                 case Fetch():
                     async with self._fetching, self.holdings.pinned([layer]):
                         await in_thread(self._repository.get_layer, path)
-                case Sync():
-                    await in_thread(files.sync, path)
-                    self._synced.add(layer)
                 case Publish():
                     async with self._publishing, self.holdings.pinned([layer]):
                         if not await in_thread(self._repository.has_layer, layer):
-                            await handle(Sync())  # Or after a power loss a torn copy would hide the repository's.
+                            await self._sync(layer)  # Or after a power loss a torn copy would hide the repository's.
                             await self._put(layer)
                 case _:
                     assert_never(message)
