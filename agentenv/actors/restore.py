@@ -30,6 +30,7 @@ from agentenv.tasks import gather, in_thread, while_running
 from agentenv.vmm.platform import DRIVERS
 
 RESTORES_PER_CORE = 4  # More at once would only make each slower, until their VMMs seem silent.
+AFTERMATH_SECONDS = 0.1  # For the work that a warm-up leaves its kernel, which would otherwise slow the first command.
 
 T = TypeVar("T")
 PoolAddress = Address[pool.PoolMessage]
@@ -140,6 +141,7 @@ class Restorer:
             with vm.patience("the agent of a pooled sandbox"):
                 vm.channel.greet()
                 await vm.channel.call(wire.WarmUp(), wire.Done)
+            await trio.sleep(AFTERMATH_SECONDS)
             await self._vms.confine(vm)  # First: a VMM that is slow to stop would put its guest's clock ahead.
             await vm.stop()
             await vm.egress.update(Policy())  # What most will ask for, so that claiming it changes nothing.
