@@ -10,6 +10,7 @@ from agentenv import errors, linux
 Later = Callable[[Callable[[], object]], object]
 
 _FALLOC_KEEP_SIZE_AND_PUNCH = 3
+_SYNC_FILE_RANGE_WRITE = 2
 
 
 def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:
@@ -17,6 +18,11 @@ def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:
     written = os.pwrite(fd, data, offset)
     while written < len(data):
         written += os.pwrite(fd, data[written:], offset + written)
+
+
+def start_writeback(fd: int) -> None:
+    """Send what has been written on its way to the disk. The sync that follows reports any failure."""
+    linux.libc.sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
 
 def read_all(fd: int, buffer: memoryview, offset: int) -> None:

@@ -173,6 +173,9 @@ class LayerWriter:
             source[wanted] = first + np.arange(count) * BLOCK_SECTORS
         return source
 
+    def start_writeback(self) -> None:
+        files.start_writeback(self._fd)
+
     def sync_beyond(self, unsynced_bytes_max: int) -> None:
         """Sync the file, if more than that has been appended since the last time."""
         if self._tail - self._synced > unsynced_bytes_max:

@@ -71,10 +71,11 @@ def written_pages(ram: Ram) -> Integers:
     return np.concatenate(found)
 
 
-def save_delta(ram: Ram, pages: Integers, parent: Sequence[Path], target: Path) -> bool:
+def save_delta(ram: Ram, pages: Integers, parent: Sequence[Path], target: Path, *, for_sync: bool = False) -> bool:
     """Save those of `pages` that differ from the parent stack. If none does, make no file and return False.
 
     Nothing is fetched: a page of a remote layer that is not in the cache counts as different.
+    With `for_sync` the disk writes each batch while the next is copied.
     """
     stack = _MappedStack(parent, ram.size)
 
@@ -85,6 +86,8 @@ def save_delta(ram: Ram, pages: Integers, parent: Sequence[Path], target: Path) 
                 if not changed.all():
                     numbers, content = numbers[changed], content[changed]
                 yield Index.of_blocks(numbers, writer.append_blocks(content, nonzero(content)))
+                if for_sync:
+                    writer.start_writeback()
 
     with LayerWriter(target, ram.size) as writer:
         index = _save_pages(save, pages)
@@ -120,7 +123,7 @@ class FlatLayer:
         self._writer.discard()
 
 
-def start_flat(ram: Ram, pages: Integers, target: Path) -> FlatLayer:
+def start_flat(ram: Ram, pages: Integers, target: Path, *, for_sync: bool = False) -> FlatLayer:
     """Do the part of making a flat layer that needs the guest stopped: copy `pages`, leaving zeros as holes."""
 
     def save(pages: Integers) -> Iterator[Index]:
@@ -133,6 +136,8 @@ def start_flat(ram: Ram, pages: Integers, target: Path) -> FlatLayer:
             view = content.data.cast("B")
             for first, size, offset in runs.tolist():
                 writer.write(view[first : first + size], offset)
+            if for_sync:
+                writer.start_writeback()
             yield index
 
     writer = LayerWriter(target, ram.size, tag=FLAT_TAG, append_at=FLAT_OFFSET + ram.size)
