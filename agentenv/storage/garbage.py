@@ -15,7 +15,7 @@ import msgspec
 from agentenv.model import Template, new_id
 from agentenv.storage import kits
 from agentenv.storage.objects import Listed
-from agentenv.storage.repository import Address, Custody, Repository
+from agentenv.storage.repository import Address, Custody, Repository, encode
 
 DELETING_SECONDS_MAX = 120  # What is left waits for the next collection.
 CONDEMNED_SECONDS = 1200  # Then its collector has died. The difference allows for slow requests and wrong clocks.
@@ -47,12 +47,16 @@ def holding_key(node_id: str) -> str:
     return f"nodes/{node_id}.json"
 
 
+def hold(repository: Repository, node_id: str, names: frozenset[str]) -> None:
+    """From now on the node holds exactly these."""
+    repository.objects.put_in_order(holding_key(node_id), encode(Holding(at=time.time(), names=names)))
+
+
 def hold_at_start(repository: Repository, node_id: str, name: str) -> None:
     """Add to what a node holds before its actors run. If the thing exists after this, it stays."""
-    key = holding_key(node_id)
-    names = held.names if (held := repository.read(key, Holding)) else frozenset()
+    names = held.names if (held := repository.read(holding_key(node_id), Holding)) else frozenset()
     if name not in names:
-        repository.write(key, Holding(at=time.time(), names=names | {name}))
+        hold(repository, node_id, names | {name})
     while name in condemned(repository):
         time.sleep(COLLECTION_POLL_SECONDS)
 

@@ -71,6 +71,10 @@ class Objects(ABC):
     @abstractmethod
     def put(self, key: str, content: bytes) -> None: ...
 
+    def put_in_order(self, key: str, content: bytes) -> None:
+        """For a key with one writer, whose content never repeats: no earlier call can take effect after this one."""
+        self.put(key, content)
+
     @abstractmethod
     def swap(self, key: str, content: bytes, version: str | None) -> bool:
         """Write only if the object still has this version, or with None if there is none."""
@@ -197,11 +201,14 @@ class Bucket(Objects):
             return Stored(result.bytes().to_bytes(), version)
         return None
 
-    @metrics.bucket_operation("exists")
     def exists(self, key: str) -> bool:
+        return self._version(key) is not None
+
+    @metrics.bucket_operation("exists")
+    def _version(self, key: str) -> str | None:
         with suppress(NotFound), reporting_store_errors(key):
-            return bool(self._records.head(key))
-        return False
+            return self._records.head(key)["e_tag"] or ""
+        return None
 
     @metrics.bucket_operation("list")
     def list(self, folder: str) -> dict[str, Listed]:
@@ -217,6 +224,13 @@ class Bucket(Objects):
         with reporting_store_errors(key):
             self._records.put(key, content, use_multipart=False)
         metrics.UPLOADED_BYTES.labels("put_bytes").inc(len(content))
+
+    def put_in_order(self, key: str, content: bytes) -> None:
+        """A request that has timed out may still arrive, so each is made on a condition."""
+        for _ in range(1 + RECORD_RETRIES):
+            if self.swap(key, content, self._version(key)):
+                return
+        raise Unavailable(f"{key} in the object store keeps changing; retry")
 
     @metrics.bucket_operation("swap")
     def swap(self, key: str, content: bytes, version: str | None) -> bool:

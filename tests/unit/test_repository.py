@@ -1,10 +1,12 @@
 """The repository's promises under races, on a directory and on a real S3 server."""
 
+import http.client
 import json
 import os
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from unittest import mock
 
 import pytest
@@ -162,6 +164,32 @@ async def test_a_publisher_that_comes_too_late_waits_and_sees_that_the_blob_is_g
         threading.Timer(0.5, may_delete.set).start()
         async with Holdings(other, "other", set).pinned([address.name]):
             assert not other.objects.exists(f"blobs/{address.name}")
+
+
+@pytest.mark.parametrize("earlier_lists", [0, 1])
+async def test_a_list_of_holdings_that_arrives_late_does_not_replace_a_newer_one(s3, tmp_path, earlier_lists):
+    def keep_back(request):
+        if request.command != "PUT":
+            return None
+        late.append((request.path, request.rfile.read(int(request.headers["Content-Length"])), request.headers))
+        return 504, {}, b""
+
+    with running_front(s3.endpoint.removeprefix("http://")) as front:
+        bucket = Bucket(s3.config(endpoint=f"http://{front.host}", prefix=new_id()))
+        repository, in_use, late = Repository(bucket, tmp_path, shared=True), set(), []
+        holdings = Holdings(repository, "node", lambda: in_use)
+        for _ in range(earlier_lists):
+            await holdings.announce()
+        in_use.add("old")
+        with mock.patch.object(front, "intercept", keep_back), pytest.raises(Unavailable):
+            await holdings.announce()
+        in_use.add("needed")
+        await holdings.announce()
+        path, body, headers = late[0]
+        with closing(http.client.HTTPConnection(front.upstream)) as connection:
+            connection.request("PUT", path, body, dict(headers))
+            status = connection.getresponse().status
+        assert (repository.read(garbage.holding_key("node"), garbage.Holding).names, status) == (in_use, 412)
 
 
 def test_a_snapshot_is_two_files_and_one_that_is_a_single_file_still_opens(opened):

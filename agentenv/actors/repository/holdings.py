@@ -1,6 +1,5 @@
 """What this node tells the others that it needs of a shared repository, so that no collection deletes it."""
 
-import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
@@ -50,6 +49,5 @@ class Holdings:
                 return
             if (names := frozenset(self.names())) != self._announced:
                 self._announced = None  # A write that fails may have happened.
-                holding = garbage.Holding(at=time.time(), names=names)
-                await in_thread(self._repository.write, garbage.holding_key(self.node_id), holding)
+                await in_thread(garbage.hold, self._repository, self.node_id, names)
                 self._announced = names
