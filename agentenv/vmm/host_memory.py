@@ -1,6 +1,7 @@
 """How much memory this node can still take: the least that the host, or any cgroup around the node, leaves it."""
 
 from contextlib import suppress
+from mmap import PAGESIZE
 from pathlib import Path
 
 import msgspec
@@ -33,8 +34,11 @@ class HostMemory:
 
 
 def private_mib(pid: int) -> int:
-    """What ending this VMM would give back, or 0 if it has ended."""
-    with suppress(psutil.Error):
-        memory = psutil.Process(pid).memory_info()
-        return int(memory.rss - memory.shared) >> 20
+    """What ending this VMM would give back, or 0 if it has ended.
+
+    When memory is short, every round asks this of every VM, and psutil would take five times as long.
+    """
+    with suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+        _, resident, shared, *_ = file.read().split()
+        return (int(resident) - int(shared)) * PAGESIZE >> 20
     return 0

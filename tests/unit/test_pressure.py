@@ -2,7 +2,11 @@
 
 import os
 import signal
+import subprocess
+import sys
+from contextlib import suppress
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import trio
@@ -10,13 +14,14 @@ import trio
 from agentenv.actors.density import brake, pressure
 from agentenv.actors.density.activity import Activity, is_at_rest
 from agentenv.actors.density.admission import Admission
+from agentenv.actors.sandbox import actor
 from agentenv.config import OrchestratorConfig
 from agentenv.errors import AgentSilent
 from agentenv.guest import idleness
 from agentenv.guest.failures import Refused
 from agentenv.supervisor import Supervisor
 from agentenv.vmm.channel import GuestError
-from agentenv.vmm.host_memory import Memory
+from agentenv.vmm.host_memory import Memory, private_mib
 
 
 class NodeInDanger:
@@ -96,6 +101,28 @@ async def test_a_guest_that_grows_and_never_comes_to_rest_does_not_get_the_last_
     assert (node.spilled, node.stopped) == (["large"], set())
 
 
+@pytest.mark.parametrize("is_held", [True, False])
+async def test_silence_at_a_deadline_costs_a_guest_its_memory_unless_it_was_held(
+    autojump_clock, nursery, monkeypatch, is_held
+):
+    async def meet_silence(_):
+        await node.let_grow("largest", 1)
+        raise AgentSilent("it did not answer")
+
+    node = NodeInDanger(monkeypatch, 30, fails=True)
+    node.available_mib = 100 if is_held else 10_000
+    for other in ("large", "small"):
+        node.records.sandboxes.pop(other)
+    nursery.start_soon(node.supervisor)
+    host = mock.Mock(admission=node.admission, activity=node.activity)
+    sandbox = actor._Actor(host, mock.Mock(id="largest"), mock.Mock(), nursery)
+    sandbox._handle, sandbox._pause = meet_silence, mock.AsyncMock()
+    for _ in range(actor.MISSES_MAX + 1):
+        with suppress(AgentSilent):
+            await sandbox._expire()
+    assert (bool(node.ever_stopped), sandbox._pause.called) == (is_held, not is_held)
+
+
 async def test_guests_that_an_earlier_server_held_go_on_once_the_fleet_allows_it(autojump_clock, nursery, monkeypatch):
     node = NodeInDanger(monkeypatch, 0, fails=False)
     node.available_mib, node.stopped, node.admission.guests_may_run = 4000, {"small"}, lambda: False
@@ -105,6 +132,15 @@ async def test_guests_that_an_earlier_server_held_go_on_once_the_fleet_allows_it
     node.admission.guests_may_run = lambda: True
     await trio.sleep(2)
     assert node.stopped == set()
+
+
+def test_a_process_counts_for_what_it_has_written_until_it_ends():
+    program = [sys.executable, "-Sc", "held = b'x' * (64 << 20); print(flush=True); input()"]
+    with subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        size_mib = private_mib(process.pid)
+        process.kill()
+    assert (64 <= size_mib < 96, private_mib(process.pid)) == (True, 0)
 
 
 @pytest.mark.parametrize("is_working", [True, False])

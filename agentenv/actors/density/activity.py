@@ -19,6 +19,7 @@ class Activity:
     def __init__(self) -> None:
         self._requests: Counter[str] = Counter()
         self._used_at: dict[str, float] = {}
+        self._held_at: dict[str, float] = {}  # When the brake last had it stopped.
 
     def with_vms(self) -> list[str]:
         return list(self._used_at)
@@ -28,6 +29,13 @@ class Activity:
 
     def forget(self, sandbox_id: str) -> None:
         self._used_at.pop(sandbox_id, None)
+        self._held_at.pop(sandbox_id, None)
+
+    def note_held(self, sandbox_id: str) -> None:
+        self._held_at[sandbox_id] = trio.current_time()
+
+    def was_held_since(self, sandbox_id: str, since: float) -> bool:
+        return self._held_at.get(sandbox_id, -math.inf) >= since
 
     @contextmanager
     def using(self, sandbox_id: str) -> Iterator[None]:

@@ -44,6 +44,8 @@ class Brake:
                 if self._sizes[each.vm.id] > before:
                     self._holds[each.id] = _Hold(each.vm, trio.current_time() + HOLD_SECONDS_MAX)
                     self._node.vms.signal(each.vm, signal.SIGSTOP)
+            if self.holds(each.id):
+                self._node.activity.note_held(each.id)
 
     def release(self, sandbox_id: str) -> None:
         if self.holds(sandbox_id) and self._node.admission.guests_may_run():  # A fleet stops them the same way.

@@ -364,9 +364,12 @@ class _Actor:
             if self._ledger.record.parked == "spilled":
                 return await self._machine.end("host_fault", "its timeout ran out while its work waited for memory")
             return await self._machine.end("deadline", "its timeout ran out")
+        began = trio.current_time()
         try:
             await self._handle(Pause(lifecycle.keep_memory))
         except (Silent, ChannelClosed) as error:
+            if self._host.activity.was_held_since(self._id, began):  # It had no fair chance to answer.
+                raise
             self._misses = self._misses + 1 if self._host.admission.guests_may_run() else 0
             if self._misses <= MISSES_MAX:
                 raise
