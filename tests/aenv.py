@@ -94,7 +94,8 @@ class Aenv:
         try:
             termios.tcsetwinsize(master, (30, 100))
             modes = termios.tcgetattr(slave)
-            with self.started(*words, launcher=("setsid", "--ctty"), stdio=slave) as process:
+            launcher = "env", "--default-signal", "setsid", "--ctty"  # Tests that run in the background ignore Ctrl-C.
+            with self.started(*words, launcher=launcher, stdio=slave) as process:
                 yield Terminal(process, master, modes)
         finally:
             os.close(master)
