@@ -10,6 +10,7 @@ import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
@@ -89,7 +90,7 @@ def save_delta(ram: Ram, pages: Integers, parent: Sequence[Path], target: Path, 
                 if for_sync:
                     writer.start_writeback()
 
-    with LayerWriter(target, ram.size) as writer:
+    with closing(stack), LayerWriter(target, ram.size) as writer:
         index = _save_pages(save, pages)
         if len(index):
             writer.seal(index)
@@ -106,8 +107,7 @@ class FlatLayer:
 
     def finish(self, parent: Sequence[Path]) -> None:
         """Take all other pages from the parent stack and give the layer its name. A failure discards it."""
-        with self._writer as writer:
-            stack = _MappedStack(parent, self._size)
+        with self._writer as writer, closing(_MappedStack(parent, self._size)) as stack:
             own = len(parent)
             stored = lsmt.stack([stack.index, self._written.in_layer(own)]).stored()
             inherited = stored[stored.layer != own].split(_IOVEC_SECTORS_MAX)
@@ -161,7 +161,11 @@ def flat_places(index: Index) -> Index:
 
 def write_delta(ram: Ram, layers: Sequence[Path]) -> None:
     """Write what the stacked layers map, zeros included, into a VMM that has never run."""
-    stack = _MappedStack(layers, ram.size)
+    with closing(_MappedStack(layers, ram.size)) as stack:
+        _write_stack(ram, stack)
+
+
+def _write_stack(ram: Ram, stack: "_MappedStack") -> None:
     index = stack.index.split(_IOVEC_SECTORS_MAX)
     if stack.remote:
         is_remote = np.isin(index.layer, list(stack.remote)) & (index.source != ZEROS)
@@ -186,7 +190,7 @@ def write_delta(ram: Ram, layers: Sequence[Path]) -> None:
 
 
 class _MappedStack:
-    """Memory layers, mapped for as long as this object lives. The mapping of a remote one has no data."""
+    """Memory layers, mapped until this is closed. The mapping of a remote one has no data."""
 
     def __init__(self, paths: Sequence[Path], ram_bytes: int) -> None:
         self.blocks: list[Blocks] = []
@@ -205,6 +209,10 @@ class _MappedStack:
                 mapping = mmap.mmap(layer.fd, 0, prot=mmap.PROT_READ)
                 self.blocks.append(np.ndarray((len(mapping) // BLOCK_BYTES, BLOCK_WORDS), np.uint64, mapping))
             self.index = stacked_index(layers)
+
+    def close(self) -> None:
+        """An error's traceback can keep this object alive, and with it the space of deleted layers."""
+        self.blocks.clear()
 
     def extent(self, layer: int, source: int, sectors: int) -> Blocks:
         if layer not in self.remote:

@@ -9,9 +9,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import trio
 
 from agentenv import errors
 from agentenv.storage import layers, memory, remote
+from agentenv.tasks import in_thread
 from tests.remote_layers import new_content, packed, running_node
 
 PAGE = 4096
@@ -135,6 +137,18 @@ def test_a_failed_or_discarded_capture_leaves_no_file(spawn: Spawn, base: Path, 
     with pytest.raises(OSError, match="process_vm_readv"):
         memory.start_flat(unmapped, pages, target)
     assert os.listdir(tmp_path) == ["base"]
+
+
+@pytest.mark.parametrize("count", [1, PAGES])
+@pytest.mark.parametrize("call", ["save_delta", "write_delta"])
+async def test_the_error_of_a_lost_vmm_keeps_no_layer_mapped(spawn: Spawn, tmp_path: Path, call, count) -> None:
+    """It lives until the next collection, and so would the space of a deleted layer."""
+    poke(ram := spawn(), dict.fromkeys(range(0, count, 2), b"x"))
+    layer, lost = save_flat(ram, [], tmp_path / "layer"), memory.Ram(ram.pid, 0, SIZE)
+    arguments = (memory.written_pages(ram), [layer], tmp_path / "next") if call == "save_delta" else ([layer],)
+    with pytest.raises(errors.AgentEnvError, match="process_vm_") as held:
+        await in_thread(getattr(memory, call), lost, *arguments)
+    assert str(layer) not in await trio.Path("/proc/self/maps").read_text(), held
 
 
 def test_remote_memory_layers_serve_every_call(spawn: Spawn, tmp_path: Path) -> None:
