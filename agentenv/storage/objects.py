@@ -160,6 +160,7 @@ class Directory(Objects):
         if key.count("/") > 1:
             with suppress(OSError):
                 path.parent.rmdir()
+                files.sync(path.parent.parent)
 
     def place(self, key: str) -> InFile:
         return InFile(str(self.root / key))

@@ -14,6 +14,7 @@ import trio
 from msgspec.structs import replace
 
 from agentenv.actors.records import Records
+from agentenv.actors.repository import opening
 from agentenv.actors.repository.collector import Collector
 from agentenv.actors.repository.holdings import Holdings
 from agentenv.actors.trajectory.trees import Step, Trees
@@ -190,6 +191,16 @@ async def test_a_list_of_holdings_that_arrives_late_does_not_replace_a_newer_one
             connection.request("PUT", path, body, dict(headers))
             status = connection.getresponse().status
         assert (repository.read(garbage.holding_key("node"), garbage.Holding).names, status) == (in_use, 412)
+
+
+def test_a_start_removes_what_a_crash_left_of_snapshots_that_have_no_name(tmp_path):
+    config = Config(home_path=str(tmp_path))
+    with opening.open_repository(config) as repository:
+        named, snapshots = named_snapshot(repository), repository.objects.root / "snapshots"
+        repository.put_snapshot(replace(named, id=new_id()))
+        (snapshots / "emptied").mkdir()
+    with opening.open_repository(config) as repository:
+        assert (os.listdir(snapshots), repository.get_snapshot(named.id)) == ([named.id], named)
 
 
 def test_a_snapshot_is_two_files_and_one_that_is_a_single_file_still_opens(opened):

@@ -4,6 +4,7 @@ import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from agentenv import files
 from agentenv.config import Config
@@ -44,7 +45,7 @@ def open_repository(config: Config) -> Iterator[Repository]:
         if shared:
             _remember(repository, config)
         else:
-            _remove_leftovers(repository)
+            _remove_leftovers(repository, root)
         files.sync(root)
         yield repository
 
@@ -66,11 +67,11 @@ def _remember(repository: Repository, config: Config) -> None:
     files.read_or_create(config.home / REMEMBERED, repository.identify())
 
 
-def _remove_leftovers(repository: Repository) -> None:
+def _remove_leftovers(repository: Repository, root: Path) -> None:
     named = repository.load({})[1]
-    for key in repository.objects.list("snapshots") | repository.objects.list("scratch"):
-        if key.split("/")[1] not in named:
-            repository.objects.delete(key)
+    for path in (*root.glob("snapshots/*"), *root.glob("scratch/*")):
+        if path.name not in named:
+            files.remove(path)
 
 
 def node_id(config: Config) -> str:
