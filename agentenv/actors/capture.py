@@ -37,10 +37,8 @@ async def capture(
     With no `clones` it is a checkpoint, which may never be restored, so its layers hold only what has changed.
     """
     with ExitStack() as unfinished:
-        saving = _MemorySaver(vm, parent, layers, lease, unfinished)
-        while_stopped = (
-            (partial(saving.copy, clones, for_sync=not carry_on), saving.save_device_state) if keep_memory else ()
-        )
+        saving = _MemorySaver(vm, parent, layers, lease, unfinished, for_sync=not carry_on)
+        while_stopped = (partial(saving.copy, clones), saving.save_device_state) if keep_memory else ()
         seal_disks = partial(gather, *(partial(disk.ask, device.Seal()) for disk in vm.disks))
         sealed, *_ = await gather(seal_disks, *while_stopped)
         if carry_on:
@@ -63,10 +61,13 @@ async def capture(
 
 
 class _MemorySaver:
-    def __init__(self, vm: Vm, parent: Snapshot, layers: Layers, lease: Lease, unfinished: ExitStack) -> None:
+    def __init__(
+        self, vm: Vm, parent: Snapshot, layers: Layers, lease: Lease, unfinished: ExitStack, *, for_sync: bool
+    ) -> None:
         self.device_state: LayerId | None = None
         self._vm, self._layers, self._lease, self._unfinished = vm, layers, lease, unfinished
         self._parent, self._kernel_note = parent.memory, parent.kernel_note
+        self._for_sync = for_sync
         self._layer = lease.new_layer()
         self._flat: memory.FlatLayer | None = None
         self._changed = False
@@ -78,8 +79,8 @@ class _MemorySaver:
         self.device_state = self._lease.new_layer()
         await in_thread(self._layers.path(self.device_state).write_bytes, state)
 
-    async def copy(self, clones: int, *, for_sync: bool) -> None:
-        await in_thread(partial(self._copy, clones, for_sync=for_sync))
+    async def copy(self, clones: int) -> None:
+        await in_thread(self._copy, clones)
 
     async def finish(self) -> Stack:
         if self._flat:
@@ -88,16 +89,16 @@ class _MemorySaver:
             return (self._layer,)
         return (*self._parent, self._layer) if self._changed else self._parent
 
-    def _copy(self, clones: int, *, for_sync: bool) -> None:
+    def _copy(self, clones: int) -> None:
         parent, target = self._layers.paths(self._parent), self._layers.path(self._layer)
         with self._vm.vmm.written(self._vm.memory_bytes) as (ram, written):
             pages = without_free(ram, written, self._kernel_note) if self._vm.vmm.takes_layers else written
             self._written_bytes = len(pages) * BLOCK_BYTES
             if not parent or self._flat_repays(parent[0], clones):
-                self._flat = memory.start_flat(ram, pages, target, for_sync=for_sync)
+                self._flat = memory.start_flat(ram, pages, target, for_sync=self._for_sync)
                 self._unfinished.callback(self._flat.discard)
             else:
-                self._changed = memory.save_delta(ram, pages, parent, target, for_sync=for_sync)
+                self._changed = memory.save_delta(ram, pages, parent, target, for_sync=self._for_sync)
 
     def _flat_repays(self, base: Path, clones: int) -> bool:
         """A flat layer is the fastest to share, but it repeats the base, so that must not be much the larger part."""
